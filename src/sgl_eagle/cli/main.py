@@ -1,0 +1,33 @@
+"""The `sgl-eagle` command: pick a subcommand, run it, and turn expected failures into messages."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from sgl_eagle.errors import SglEagleError
+
+# Each names a module of this package with `run(argv) -> int`. Only the chosen one is imported.
+COMMANDS = {
+    "serve": "serve a model with patched SGLang",
+    "patch": "inspect or apply the patch series",
+    "drafter": "make an EAGLE-3 drafter for a model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(prog="sgl-eagle", description="SGLang with EAGLE-3.")
+    parser.add_argument("--version", action="version", version=version("sgl-eagle"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    try:
+        return importlib.import_module(f"sgl_eagle.cli.{command}").run(argv[1:])
+    except SglEagleError as error:
+        print(f"sgl-eagle: error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
