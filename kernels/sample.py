@@ -83,6 +83,7 @@ def sample(
     return tokens
 
 
+@torch.no_grad()
 def sample_reference(
     logits: Tensor,
     temperatures: Tensor,
@@ -115,7 +116,7 @@ def _sample_row(
     vocab = len(logits)
     scaled = (logits - peak).div_(min(temperature, _MAX_TEMPERATURE.value))
     weights = (scaled * math.log2(math.e)).exp2_()  # torch's exp is slow on CPU where it underflows
-    budget = top_p * weights.sum().item() if top_p < 1 else math.inf
+    budget = (top_p * weights.sum()).item() if top_p < 1 else math.inf
 
     def is_outside(token: int) -> bool:
         above = torch.empty_like(logits)
@@ -196,31 +197,30 @@ def sample_kernel(
 
     peak, token = _argmax(row_ptr, VOCAB, BLOCK)
     if (top_k > 1) & (temperature > 0) & (tl.abs(peak) < _INF):
-        # The cut-off lies between these two ranks.
+        # Ranks from `inside` up pass top-k and top-p. Ranks from `outside` down cannot win.
         inside = _rank(peak, token, VOCAB)
         outside = _rank(tl.full((), -_INF, tl.float32), 0, VOCAB)
         searching = tl.full((), True, tl.int1)
         while searching:
             token = _draw(row_ptr, peak, temperature, min_p, key, outside, VOCAB, BLOCK)
             winner = _rank(tl.load(row_ptr + token).to(tl.float32), token, VOCAB)
-            searching = (winner < inside) & ((top_k < VOCAB) | (top_p < 1))
+            searching = (outside < winner) & (winner < inside) & ((top_k < VOCAB) | (top_p < 1))
             if searching:
                 # Rejecting winners alone could take VOCAB rounds, on logits biased against the
                 # noise. Halving the interval as well caps the rounds at 32 + log2(VOCAB).
                 middle = winner + (inside - winner + 1) // 2
-                winner_in, middle_in = _in_support(
+                searching, middle_fails = _are_outside(
                     row_ptr, peak, temperature, top_k, top_p, winner, middle, VOCAB, BLOCK
                 )
-                searching = ~winner_in
-                inside = tl.where(middle_in, middle, inside)
-                outside = tl.where(middle_in, winner, tl.minimum(middle, inside - 1))
+                inside = tl.where(middle_fails, inside, middle)
+                outside = tl.where(middle_fails, tl.minimum(middle, inside - 1), winner)
     tl.store(tokens_ptr + row, token)
 
 
 @triton.jit
 def _load(row_ptr: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    inside = ids < VOCAB
-    return tl.where(inside, tl.load(row_ptr + ids, mask=inside).to(tl.float32), -_INF)
+    mask = ids < VOCAB
+    return tl.where(mask, tl.load(row_ptr + ids, mask=mask).to(tl.float32), -_INF)
 
 
 @triton.jit
@@ -282,7 +282,7 @@ def _draw(
 
 
 @triton.jit
-def _in_support(
+def _are_outside(
     row_ptr: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
@@ -293,21 +293,26 @@ def _in_support(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Whether each of two ranks passes top-k and top-p.
+    """Whether each of two ranks fails top-k or top-p.
 
     The order of summation is fixed, so a higher rank never has more mass above it.
     """
     total = tl.zeros((BLOCK,), tl.float32)
-    masses = tl.zeros((BLOCK, 2), tl.float32)
-    counts = tl.zeros((BLOCK, 2), tl.int32)
+    first_mass, second_mass = total, total
+    first_count = tl.zeros((BLOCK,), tl.int32)
+    second_count = first_count
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         logits = _load(row_ptr, ids, VOCAB)
         weights = tl.exp((logits - peak) / temperature)
         ranks = _rank(logits, ids, VOCAB)
-        above = tl.join(ranks > first, ranks > second)
         total += weights
-        masses += tl.where(above, weights[:, None], 0.0)
-        counts += above.to(tl.int32)
-    within_p = (top_p >= 1) | (tl.sum(masses, 0) < top_p * tl.sum(total))
-    return tl.split((tl.sum(counts, 0) < top_k) & within_p)
+        first_mass += tl.where(ranks > first, weights, 0.0)
+        first_count += (ranks > first).to(tl.int32)
+        second_mass += tl.where(ranks > second, weights, 0.0)
+        second_count += (ranks > second).to(tl.int32)
+    budget = tl.where(top_p < 1, top_p * tl.sum(total), _INF)
+    return (
+        (tl.sum(first_count) >= top_k) | (tl.sum(first_mass) >= budget),
+        (tl.sum(second_count) >= top_k) | (tl.sum(second_mass) >= budget),
+    )
