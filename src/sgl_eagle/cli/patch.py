@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -29,7 +30,14 @@ def run(argv: Sequence[str]) -> int:
         if name != "diff":
             options.add_argument("--json", action="store_true", help="report as JSON")
     args = parser.parse_args(argv)
-    return args.action(args)
+    try:
+        status = args.action(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, `head` say, has gone. Python would flush once more at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
 
 
 def _list(args: argparse.Namespace) -> int:

@@ -83,9 +83,9 @@ def _same(pattern: Any, found: Any) -> bool:
     if type(pattern) is not type(found):
         return False
     if isinstance(pattern, list):
-        return _is_any_body(pattern) or (
-            len(pattern) == len(found) and all(map(_same, pattern, found))
-        )
+        if _is_any_body(pattern):
+            return bool(found)
+        return len(pattern) == len(found) and all(map(_same, pattern, found))
     if not isinstance(pattern, ast.AST):
         return pattern == found
     if isinstance(pattern, ast.Call):

@@ -78,13 +78,15 @@ def _patch_file(source: Source, file: str, steps: list[tuple[str, Edit]], outcom
         try:
             edited, found = apply_edit(module, edit)
         except _SYNTAX_ERRORS as error:
-            outcome.misfits.append(Misfit(name, edit, None, f"invalid anchor or code: {error}"))
+            reason = f"invalid anchor or code: {str(error).splitlines()[0]}"
+            outcome.misfits.append(Misfit(name, edit, None, reason))
             continue
         if found == edit.expected:
             module = edited
             history.append((name, edit, module))
         else:
-            outcome.misfits.append(Misfit(name, edit, found, "no such scope" * (found is None)))
+            reason = "no such scope" if found is None else ""
+            outcome.misfits.append(Misfit(name, edit, found, reason))
     try:
         outcome.files[file] = _compiled(module, file)
     except (SyntaxError, UnicodeError):
@@ -96,8 +98,6 @@ def _patch_file(source: Source, file: str, steps: list[tuple[str, Edit]], outcom
                 reason = f"the result does not compile: {error}"
                 outcome.misfits.append(Misfit(name, edit, edit.expected, reason))
                 return
-        if not any(misfit.edit.file == file for misfit in outcome.misfits):
-            raise
 
 
 def _parse(source: Source, file: str) -> cst.Module:

@@ -80,12 +80,11 @@ def _place(edit: edits.AnchoredEdit, line: Any) -> Lines:
     ]
 
 
-def _prepend(code: Lines, body: Lines) -> Lines:
-    start = 1 if cst.Module(body=body[:1]).get_docstring() is not None else 0  # type: ignore[arg-type]
+def _prepend(code: Lines, body: list[Any]) -> Lines:
+    start = 0 if cst.Module(body=body).get_docstring() is None else 1
     for index, line in enumerate(body):
-        if isinstance(line, cst.SimpleStatementLine) and "__future__" in map(
-            _imported_module, line.body
-        ):
+        statements = line.body if isinstance(line, cst.SimpleStatementLine) else ()
+        if "__future__" in map(_imported_module, statements):
             start = index + 1
     return body[:start] + code + body[start:]
 

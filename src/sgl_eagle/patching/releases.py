@@ -104,8 +104,7 @@ def _pin(version: str, tags: list[str]) -> str | None:
 
 def _cached(version: str, tags: list[str], pin: str | None) -> tuple[Path, str] | None:
     for wheel in cache.entries("wheels"):
-        _, found, tag = wheel.stem.split("-", 2) if wheel.stem.count("-") > 1 else ("", "", "")
-        if found == version and tag in tags:
+        if wheel.stem.removeprefix(f"sglang-{version}-") in tags:
             digest = sha256(wheel)
             if pin in (None, digest):
                 return wheel, digest

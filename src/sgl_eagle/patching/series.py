@@ -23,7 +23,8 @@ class Patch:
 
     def __post_init__(self) -> None:
         SpecifierSet(self.versions)
-        if not self.edits or isinstance(self.edits, Edit):
+        edits = self.edits if isinstance(self.edits, tuple | list) else ()
+        if not edits or not all(isinstance(edit, Edit) for edit in edits):
             raise ValueError("edits must be a tuple of at least one edit")
 
     def is_for(self, version: str) -> bool:

@@ -43,7 +43,7 @@ def in_use(tree: Path) -> Iterator[None]:
             lock = os.open(_lock_file(tree), os.O_RDONLY | os.O_CREAT, 0o666)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_SH)
-            tree.stat()
+            tree.stat()  # `clean` may have got there first.
         except OSError as error:
             raise CacheError(f"cannot hold the patched tree {tree}: {error}. Try again.") from error
         yield

@@ -41,7 +41,7 @@ def rewrite_statements(
 ) -> Any:
     """Put `rewrite(line)` in place of each statement under `node` that `matches`."""
 
-    def expand(line: Any) -> Lines:
+    def expand(line: Any) -> list[Any]:
         if not isinstance(line, _ONE_LINE):
             matched, line = matches(line), descend(line)
             return rewrite(line) if matched else [line]

@@ -1,0 +1,52 @@
+"""The series file and the patch modules that it orders."""
+
+import sys
+
+import pytest
+
+from sgl_eagle.patching.errors import SeriesError
+from sgl_eagle.patching.series import load_series, select
+
+MODULE = """
+from sgl_eagle.patching import Append, Patch
+PATCH = Patch(purpose="p", versions="{}", upstream="u", edits=(Append(file="a.py", code="a()"),))
+"""
+GOOD = MODULE.format("==1.0.1")
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    def load(series, **modules):
+        (tmp_path / "demo_patches").mkdir()
+        for name, text in {"__init__": "", **modules}.items():
+            (tmp_path / "demo_patches" / f"{name}.py").write_text(text)
+        (tmp_path / "demo_patches" / "series").write_text(series)
+        monkeypatch.syspath_prepend(tmp_path)
+        return load_series("demo_patches")
+
+    yield load
+    for name in [name for name in sys.modules if name.startswith("demo_patches")]:
+        del sys.modules[name]
+
+
+def test_the_file_gives_the_order_and_the_range_gives_the_choice(load):
+    series = load("# First.\nb  # why\n\na\n", a=GOOD, b=MODULE.format(">=0.5,<2"))
+    assert list(select(series, "1.0.1")) == ["b", "a"]
+    assert list(select(series, "1.0.1+cu130")) == ["b", "a"]
+    assert list(select(series, "0.5.23")) == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("series", "module", "message"),
+    [
+        ("", GOOD, "a.py is not listed"),
+        ("a\nb", GOOD, "b is listed but b.py is missing"),
+        ("a\na", GOOD, "a is listed twice"),
+        ("a", "", "patch a must define PATCH"),
+        ("a", MODULE.format("1.0.1"), "patch a is declared wrongly"),
+        ("a", GOOD.replace(",))", "))"), "edits must be a tuple"),
+    ],
+)
+def test_a_faulty_series_is_named(load, series, module, message):
+    with pytest.raises(SeriesError, match=message):
+        load(series, a=module)
