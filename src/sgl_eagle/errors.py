@@ -11,3 +11,11 @@ class UsageError(SglEagleError):
     """The command line asks for something that cannot be done."""
 
     exit_code = 2
+
+
+class ReportedError(SglEagleError):
+    """A child process failed and has said why. Only its exit status is left to pass on."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__()
+        self.exit_code = exit_code

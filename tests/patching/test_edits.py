@@ -5,6 +5,7 @@ from textwrap import dedent
 import pytest
 
 from sgl_eagle.patching import (
+    AddArgument,
     Append,
     InsertAfter,
     InsertBefore,
@@ -43,6 +44,18 @@ def edited(attempt):
 def test_insert_before_leaves_the_comment_with_its_statement(edited):
     edit = InsertBefore(file=FILE, scope="A.f", anchor="step()", code="ours()")
     assert edited(CLASS, edit) == CLASS.replace("        # Why", "        ours()\n        # Why")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("f()", "f(k=1)"),
+        ("x = [f(a, *b)]", "x = [f(a, *b, k=1)]"),
+        ("f(\n    a,  # why\n)", "f(\n    a,  # why\nk=1)"),
+    ],
+)
+def test_add_argument_keeps_the_other_arguments(edited, before, after):
+    assert edited(before, AddArgument(file=FILE, anchor="f(...)", code="k=1")) == after
 
 
 def test_insert_after_reindents_the_code(edited):

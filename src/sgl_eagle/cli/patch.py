@@ -7,7 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sgl_eagle.patching import cache, releases, tree
+from sgl_eagle.console import say
+from sgl_eagle.patching import releases, tree
 from sgl_eagle.patching.series import Series, load_series, select
 from sgl_eagle.patching.source import Source, find_source
 
@@ -134,7 +135,7 @@ def _to_try(series: Series, source: Source) -> Series:
         return select(series, source.version)
     # Its own patches alone would be few or none, and the check would pass by trying nothing.
     default = releases.DEFAULT_VERSION
-    cache.say(f"SGLang {source.version} is not supported; trying the patches for {default} on it")
+    say(f"SGLang {source.version} is not supported; trying the patches for {default} on it")
     return select(series, source.version, default)
 
 

@@ -4,6 +4,7 @@ The names here are all that a patch needs. They import no libcst, as a cached st
 """
 
 from sgl_eagle.patching.edits import (
+    AddArgument,
     Append,
     InsertAfter,
     InsertBefore,
@@ -15,6 +16,7 @@ from sgl_eagle.patching.edits import (
 from sgl_eagle.patching.series import Patch
 
 __all__ = [
+    "AddArgument",
     "Append",
     "InsertAfter",
     "InsertBefore",

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
+from sgl_eagle.console import say
 from sgl_eagle.patching.errors import CacheError
 
 # What the engine makes, by folder. Nothing else is ever deleted: the cache may be a shared folder.
@@ -31,10 +31,6 @@ def entries(folder: str) -> list[Path]:
     """What the engine has made in one of its folders."""
     paths = (cache_dir() / folder).glob("*")
     return sorted(path for path in paths if re.fullmatch(_MADE[folder], path.name))
-
-
-def say(message: str) -> None:
-    print(f"sgl-eagle: {message}", file=sys.stderr, flush=True)
 
 
 @contextmanager

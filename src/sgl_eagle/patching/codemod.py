@@ -59,6 +59,10 @@ def _scope_rewrite(edit: edits.Edit, counted: Callable[[Rewrite], Rewrite]) -> R
             anchor = Anchor(edit.anchor, expression=True)
             replace = counted(lambda old: _expression(edit.code, old))
             return lambda scope: walk.rewrite_loads(scope, anchor.matches, replace)
+        case edits.AddArgument():
+            anchor = Anchor(edit.anchor, expression=True)
+            extend = counted(lambda call: _with_argument(edit.code, call))
+            return lambda scope: walk.rewrite_loads(scope, anchor.matches, extend)
         case edits.AnchoredEdit():
             anchor = Anchor(edit.anchor, expression=False)
             place = counted(lambda line: _place(edit, line))
@@ -112,6 +116,14 @@ def _expression(code: str, old: cst.BaseExpression) -> cst.BaseExpression:
     if new.lpar or isinstance(new, _PRIMARIES):
         return new
     return new.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+
+
+def _with_argument(code: str, call: cst.BaseExpression) -> cst.Call:
+    model: Any = _expression(f"f({code.strip()})", call)
+    if not isinstance(call, cst.Call) or len(model.args) != 1 or not model.args[0].keyword:
+        raise SyntaxError("the anchor must be a call, and the code one `name=value`")
+    # It goes last, after any trailing comma and line break, so the other arguments keep their bytes.
+    return call.with_changes(args=[*call.args, *model.args])
 
 
 def _imported_module(statement: cst.CSTNode) -> str | None:

@@ -70,6 +70,11 @@ class ReplaceExpression(AnchoredEdit):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AddArgument(AnchoredEdit):
+    """Pass `code`, a keyword argument, to the call `anchor`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Prepend(Edit):
     """Put `code` at the start of the scope's body, after its docstring and `__future__` imports."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.tags import sys_tags
 from packaging.version import Version
 
+from sgl_eagle.console import say
 from sgl_eagle.patching import cache
 from sgl_eagle.patching.errors import SourceError
 
@@ -118,7 +119,7 @@ def _download(version: str, folder: Path) -> Path:
             f"fetching SGLang {version} needs pip, which {sys.executable} lacks. "
             f"Run `{sys.executable} -m ensurepip`. {advice}"
         )
-    cache.say(f"fetching the SGLang {version} wheel with pip")
+    say(f"fetching the SGLang {version} wheel with pip")
     # Wheels only: pip would run a source distribution's build code before we could check its hash.
     options = ["--no-deps", "--only-binary=:all:", "--no-input", "--disable-pip-version-check"]
     pip = subprocess.run(

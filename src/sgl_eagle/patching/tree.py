@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from sgl_eagle.console import say
 from sgl_eagle.patching import cache, manifest, releases
 from sgl_eagle.patching.errors import CacheError
 from sgl_eagle.patching.pristine import Source
@@ -28,7 +29,7 @@ def patched_tree(source: Source, series: Series | None = None) -> Path:
         # Another process may have built it while this one waited for the lock.
         if damage := manifest.find_damage(tree):
             if os.path.lexists(tree):
-                cache.say(f"the cached tree {tree} is damaged ({damage}); rebuilding it")
+                say(f"the cached tree {tree} is damaged ({damage}); rebuilding it")
             _build(source, series, folder / "new")
             _publish(folder / "new", tree, discard=folder / "old")
     return tree
@@ -75,7 +76,7 @@ def _key(source: Source, series: Series) -> str:
 def _build(source: Source, series: Series, folder: Path) -> None:
     from sgl_eagle.patching.apply import apply_series  # Brings in libcst, which only a build needs.
 
-    cache.say(f"patching {source}")
+    say(f"patching {source}")
     changed = {f"sglang/{file}": code for file, code in apply_series(source, series).items()}
     files = (file._replace(content=changed.get(file.path, file.content)) for file in source.files())
     manifest.write_tree(folder, files)
