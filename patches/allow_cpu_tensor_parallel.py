@@ -1,0 +1,31 @@
+"""SGLang wants a NUMA node for each CPU rank and opens NCCL between them. Use gloo and any cores."""
+
+from sgl_eagle.patching import Patch, ReplaceExpression, ReplaceStatement
+
+PATCH = Patch(
+    purpose="Run --tp-size N on any CPU",
+    versions="==1.0.1",
+    upstream="not submitted",
+    edits=(
+        ReplaceStatement(
+            file="srt/distributed/bootstrap.py",
+            anchor="local_omp_cpuid = _bind_threads_if_cpu(device=device)",
+            code="pass",
+        ),
+        ReplaceStatement(
+            file="srt/distributed/bootstrap.py",
+            anchor="_init_cpu_threads_env(...)",
+            code="""
+                from sgl_eagle.cpu.settings import share_cores
+
+                share_cores()
+            """,
+        ),
+        ReplaceExpression(
+            file="srt/distributed/parallel_state.py",
+            scope="GroupCoordinator.__init__",
+            anchor="use_pynccl and self.world_size > 1",
+            code='use_pynccl and self.world_size > 1 and self.device.type != "cpu"',
+        ),
+    ),
+)

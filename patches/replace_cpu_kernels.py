@@ -1,0 +1,66 @@
+"""On a CPU, SGLang imports ops from a build of `sgl_kernel` that is not published. Use ours."""
+
+from sgl_eagle.patching import Patch, ReplaceExpression, ReplaceStatement, SwapImport
+
+PATCH = Patch(
+    purpose="Replace the ops that a CPU lacks, for KV slots and draft trees",
+    versions="==1.0.1",
+    upstream="not submitted",
+    edits=(
+        SwapImport(
+            file="srt/mem_cache/allocation.py", module="sgl_kernel", to="sgl_eagle.cpu.slots"
+        ),
+        SwapImport(
+            file="kernels/ops/speculative/cache_locs.py",
+            module="sgl_kernel",
+            to="sgl_eagle.cpu.slots",
+        ),
+        ReplaceStatement(
+            file="kernels/ops/speculative/eagle.py",
+            anchor="from sgl_kernel import fill_accept_out_cache_loc_cpu, fill_bonus_tokens_cpu",
+            code="""
+                from sgl_eagle.cpu.slots import fill_accept_out_cache_loc_cpu
+                from sgl_eagle.cpu.tree import fill_bonus_tokens_cpu
+            """,
+        ),
+        ReplaceStatement(
+            file="kernels/ops/speculative/spec_tree.py",
+            anchor="""
+                from sgl_kernel import (
+                    build_tree_kernel_efficient_cpu as sgl_build_tree_kernel_efficient_cpu,
+                )
+            """,
+            code="""
+                from sgl_eagle.cpu.tree import (
+                    build_tree_kernel_efficient_cpu as sgl_build_tree_kernel_efficient_cpu,
+                )
+            """,
+        ),
+        ReplaceStatement(
+            file="kernels/ops/speculative/spec_tree.py",
+            anchor="from sgl_kernel import verify_tree_greedy_cpu as sgl_verify_tree_greedy_cpu",
+            code=(
+                "from sgl_eagle.cpu.tree import "
+                "verify_tree_greedy_cpu as sgl_verify_tree_greedy_cpu"
+            ),
+        ),
+        ReplaceStatement(
+            file="srt/models/kimi_k25_eagle3.py",
+            anchor="torch.cuda.synchronize()",
+            code="torch.get_device_module(embed.device).synchronize()",
+            count=2,
+        ),
+        # KV rows move through SGLang's own torch path, so its copy kernel needs no warm-up.
+        ReplaceStatement(
+            file="kernels/ops/kvcache/cache_move.py",
+            anchor="from sgl_kernel import copy_all_layer_kv_cache_cpu",
+            code="pass",
+        ),
+        ReplaceExpression(
+            file="srt/mem_cache/memory_pool.py",
+            scope="MHATokenToKVPool.__init__",
+            anchor="enable_kv_cache_copy and not self.use_hnd",
+            code='enable_kv_cache_copy and not self.use_hnd and self.device != "cpu"',
+        ),
+    ),
+)

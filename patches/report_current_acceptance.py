@@ -1,0 +1,38 @@
+"""SGLang updates its acceptance figures every 40 decode steps, so a short run shows stale ones."""
+
+from sgl_eagle.patching import InsertAfter, Patch, ReplaceExpression
+
+REPORTER = "srt/managers/scheduler_components/metrics_reporter.py"
+
+PATCH = Patch(
+    purpose="Keep acceptance in /metrics and /server_info current, and count drafts",
+    versions="==1.0.1",
+    upstream="not submitted",
+    edits=(
+        InsertAfter(
+            file=REPORTER,
+            anchor="self.current_scheduler_metrics_enabled = ...",
+            code="""
+                from sgl_eagle.speculation.metrics import Acceptance
+
+                self.acceptance = Acceptance(self)
+            """,
+        ),
+        ReplaceExpression(
+            file=REPORTER,
+            anchor="self.spec_num_forward_ct * draft_per_round",
+            code="self.acceptance.proposed",
+        ),
+        InsertAfter(
+            file="srt/managers/scheduler_components/batch_result_processor.py",
+            anchor="self.metrics_reporter.update_spec_metrics(...)",
+            code="self.metrics_reporter.acceptance.record(batch_size, result)",
+        ),
+        ReplaceExpression(
+            file="srt/managers/scheduler_components/internal_state.py",
+            anchor="self._average_accept_length()",
+            code="self.scheduler.metrics_reporter.acceptance.mean_length",
+            count=2,
+        ),
+    ),
+)

@@ -1,0 +1,28 @@
+"""With no accelerator SGLang has no platform and cannot start. Give it the CPU."""
+
+from sgl_eagle.patching import InsertAfter, Patch, ReplaceStatement
+
+PATCH = Patch(
+    purpose="Use the CPU when there is no accelerator, with settings that suit it",
+    versions="==1.0.1",
+    upstream="not submitted; upstream's CPU build needs Intel AMX kernels",
+    edits=(
+        ReplaceStatement(
+            file="srt/platforms/__init__.py",
+            scope="_resolve_platform",
+            anchor="return SRTPlatform()",
+            code="return CpuSRTPlatform()",
+        ),
+        InsertAfter(
+            file="srt/arg_groups/pipeline.py",
+            scope="run_resolution_pipeline",
+            anchor="run_hook(handle_missing_default_values, server_args)",
+            code="""
+                if cfg.device == "cpu":
+                    from sgl_eagle.cpu.settings import resolve_cpu_settings
+
+                    resolve_cpu_settings(server_args)
+            """,
+        ),
+    ),
+)

@@ -1,0 +1,122 @@
+"""Batched attention over a paged KV cache, in plain torch.
+
+Prefill, decode, draft and verify are one problem: each request has a prefix that all its queries
+see, then a tail that they see causally or through a tree mask. A `Plan` is made once per forward
+pass and serves every layer. It pads requests of similar length into groups, one SDPA call each.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# A group's gathered K and V should stay in the CPU's cache, and its mask should stay small.
+GROUP_KEYS = 2048
+GROUP_SCORES = 1 << 16
+
+
+def _split(key_lens: Sequence[int], query_lens: Sequence[int]) -> Iterator[list[int]]:
+    """Requests in order of length, cut wherever padding one more would pass a limit."""
+    group: list[int] = []
+    queries = 0
+    for request in sorted(range(len(key_lens)), key=key_lens.__getitem__):
+        keys = (len(group) + 1) * key_lens[request]
+        queries = max(queries, query_lens[request])
+        if group and (keys > GROUP_KEYS or keys * queries > GROUP_SCORES):
+            yield sorted(group)
+            group, queries = [], query_lens[request]
+        group.append(request)
+    if group:
+        yield sorted(group)
+
+
+class _Group:
+    """Requests padded to the same number of queries and keys."""
+
+    def __init__(self, slots: Tensor, visible: Tensor) -> None:
+        self.slots = slots.flatten()  # [requests * keys]
+        self.visible = visible  # [requests, queries, keys]
+        self._masks: dict[int | None, Tensor | None] = {}
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        if window not in self._masks:
+            visible = self.visible
+            if window is not None:
+                distance = visible.sum(-1, keepdim=True) - visible.cumsum(-1)
+                visible = visible & (distance <= window)
+            bias = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
+            self._masks[window] = None if visible.all() else bias
+        return self._masks[window]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        requests, queries, keys = self.visible.shape
+        _, heads, dim = q.shape
+
+        def gather(cache: Tensor) -> Tensor:
+            rows = cache.index_select(0, self.slots).to(q.dtype)
+            return rows.view(requests, keys, *cache.shape[1:]).transpose(1, 2)
+
+        k, v = (gather(k),) * 2 if v is k else (gather(k), gather(v))
+        mask = self._mask(window, q.dtype)
+        if queries == 1:
+            # Heads that share a KV head act as that head's queries, so its K and V are read once.
+            q = q.reshape(requests, k.shape[1], -1, dim)
+            out = scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        else:
+            q = q.reshape(requests, queries, heads, dim).transpose(1, 2)
+            out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+            out = out.transpose(1, 2)
+        return out.reshape(requests * queries, heads, -1)
+
+
+class Plan:
+    """Who sees what in one forward pass.
+
+    `req_to_token[requests[i]]` lists request i's KV slots. Its queries are `query_lens[i]`
+    consecutive rows, and all see its first `prefix_lens[i]` slots. `tail`, [batch, queries, n],
+    says which of the next n slots each query sees. Without it, query j sees the next j + 1.
+    """
+
+    def __init__(
+        self,
+        req_to_token: Tensor,
+        requests: Tensor,
+        prefix_lens: Tensor,
+        query_lens: Tensor,
+        tail: Tensor | None = None,
+    ) -> None:
+        key_lens = prefix_lens + (query_lens if tail is None else tail.shape[-1])
+        first_rows = query_lens.cumsum(0) - query_lens
+        self._groups: list[tuple[_Group, Tensor]] = []
+        for members in _split(key_lens.tolist(), query_lens.tolist()):
+            ids = torch.tensor(members)
+            key = torch.arange(int(key_lens[ids].max()))
+            # Padding repeats a request's last query and last key, so it reads nothing of others'.
+            query = torch.arange(int(query_lens[ids].max())).minimum(query_lens[ids, None] - 1)
+            slots = req_to_token[requests[ids, None], key.minimum(key_lens[ids, None] - 1)]
+            past_prefix = (key - prefix_lens[ids, None])[:, None]  # [requests, 1, keys]
+            if tail is None:
+                visible = past_prefix <= query[:, :, None]
+            else:
+                edged = torch.nn.functional.pad(tail[ids], (1, 1))
+                edged[:, :, 0] = True
+                column = (past_prefix + 1).clamp(0, tail.shape[-1] + 1)
+                visible = edged.gather(2, column.expand(-1, query.shape[1], -1))
+            rows = (first_rows[ids, None] + query).flatten()
+            self._groups.append((_Group(slots, visible), rows))
+        self._in_order = len(self._groups) == 1 and len(self._groups[0][1]) == query_lens.sum()
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        """q is [rows, heads, dim]; k and v are whole caches, [slots, kv_heads, dim].
+
+        With a `window`, a query sees itself and that many keys before it.
+        """
+        if self._in_order:
+            return self._groups[0][0].attend(q, k, v, scale, window)
+        out = q.new_empty(*q.shape[:2], v.shape[-1])
+        for group, rows in self._groups:
+            out.index_copy_(0, rows, group.attend(q.index_select(0, rows), k, v, scale, window))
+        return out
