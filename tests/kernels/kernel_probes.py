@@ -5,11 +5,12 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
-from sgl_eagle.kernels import sample
-from sgl_eagle.kernels.noise import gumbel, noise_key, splitmix, uniform
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+
+from sgl_eagle.kernels import sample
+from sgl_eagle.kernels.noise import gumbel, noise_key, splitmix, uniform
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

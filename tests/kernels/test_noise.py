@@ -6,13 +6,14 @@ from typing import Any
 import pytest
 import torch
 from scipy import stats
+from torch import Tensor
+
 from sgl_eagle.kernels.noise import (
     gumbel_reference,
     noise_key_reference,
     splitmix_reference,
     uniform_reference,
 )
-from torch import Tensor
 
 DRAWS = [(0, 0), (42, 7), (-1, 131_071), (2**63 - 1, 2**40), (-(2**63), 1)]
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 from scipy import stats
+from torch import Tensor
+
 from sgl_eagle.kernels.noise import gumbel_reference, noise_key_reference, uniform_reference
 from sgl_eagle.kernels.sample import sample, sample_reference
-from torch import Tensor
 
 ALL = 1 << 30
 INF, NAN = math.inf, math.nan

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from sgl_eagle.errors import SglEagleError
+from sgl_eagle.errors import ReportedError, SglEagleError
 
 # Each names a module of this package with `run(argv) -> int`. Only the chosen one is imported.
 COMMANDS = {
@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return importlib.import_module(f"sgl_eagle.cli.{command}").run(argv[1:])
     except SglEagleError as error:
-        print(f"sgl-eagle: error: {error}", file=sys.stderr)
+        if not isinstance(error, ReportedError):
+            print(f"sgl-eagle: error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,1 @@
+"""Making drafters (generate, extract, train), and the one that ships with the package."""

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+# The top-level kernels/ must not hide Hugging Face's package of that name.
+export PYTHONSAFEPATH := 1
+
+# With a GPU, SGLang's own pins choose the versions.
+PACKAGE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '-e ".[cuda,dev]"' \
+	|| echo '-c constraints.txt -e ".[dev]"')
+
+.PHONY: serve test test-full lint setup
+
+serve: $(INSTALLED)  ## make serve ARGS="MODEL --port 8000"
+	exec $(BIN)/sgl-eagle serve $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not full" $(ARGS)
+
+test-full: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("sgl-eagle needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(PACKAGE)
+	touch $@

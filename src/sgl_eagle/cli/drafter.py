@@ -1,0 +1,96 @@
+"""`sgl-eagle drafter generate | extract | train`: three steps from a model to its drafter."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sgl_eagle.drafter.settings import GenerateSettings, TrainSettings
+from sgl_eagle.errors import UsageError
+from sgl_eagle.launch.options import parse_options
+
+Settings = TypeVar("Settings", GenerateSettings, TrainSettings)
+
+_SERVER_FLAGS = "Any other flag, such as --tp-size, goes to the target's server."
+_TARGET = "a folder or a Hugging Face id"
+
+
+def _flag(field: dataclasses.Field[Any]) -> str:
+    return "--" + field.name.replace("_", "-")
+
+
+def _add_settings(parser: argparse.ArgumentParser, settings: type) -> None:
+    for field in dataclasses.fields(settings):
+        text = f"{field.metadata['help']} (default: {field.default})"
+        parser.add_argument(
+            _flag(field), type=type(field.default), default=field.default, help=text
+        )
+
+
+def _read_settings(arguments: argparse.Namespace, settings: type[Settings]) -> Settings:
+    values = {}
+    for field in dataclasses.fields(settings):
+        values[field.name] = value = getattr(arguments, field.name)
+        if not field.metadata["least"] <= value < float("inf"):
+            raise UsageError(f"{_flag(field)} must be at least {field.metadata['least']}: {value}")
+    return settings(**values)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sgl-eagle drafter", description=__doc__)
+    steps = parser.add_subparsers(dest="step", required=True)
+
+    def step(name: str, summary: str, out: str, epilog: str | None) -> argparse.ArgumentParser:
+        sub = steps.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+        sub.add_argument("--out", type=Path, required=True, help=out)
+        return sub
+
+    generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
+    generate.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
+    _add_settings(generate, GenerateSettings)
+
+    extract = step("extract", "capture the target's hidden states", "their folder", _SERVER_FLAGS)
+    extract.add_argument("corpus", type=Path, help="the output of generate")
+    extract.add_argument("--target", metavar="MODEL", help=f"{_TARGET} (default: the corpus's)")
+
+    train = step("train", "train a drafter on hidden states", "the drafter's folder", None)
+    train.add_argument("states", type=Path, help="the output of extract")
+    train.add_argument("--target", metavar="MODEL", help=f"{_TARGET} (default: the states')")
+    train.add_argument("--json", action="store_true", help="report as JSON")
+    _add_settings(train, TrainSettings)
+    return parser
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (arguments.step == "train" or not rest[0].startswith("-")):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    target = dataclasses.replace(parse_options(rest), model=arguments.target)
+    out = arguments.out
+    # The steps import torch, which --help and a usage error should not wait for.
+    if arguments.step == "generate":
+        settings = _read_settings(arguments, GenerateSettings)
+        from sgl_eagle.drafter.generate import generate
+
+        generate(target, out, settings)
+        print(f"Wrote {out}. Next: sgl-eagle drafter extract {out} --out FOLDER")
+    elif arguments.step == "extract":
+        from sgl_eagle.drafter.extract import extract
+
+        extract(arguments.corpus, target, out)
+        print(f"Wrote {out}. Next: sgl-eagle drafter train {out} --out FOLDER")
+    else:
+        training = _read_settings(arguments, TrainSettings)
+        from sgl_eagle.drafter.train import train
+
+        acceptance = train(arguments.states, arguments.target, out, training)
+        if arguments.json:
+            print(json.dumps({"drafter": str(out), "held_out_acceptance": acceptance}))
+        else:
+            print(f"Wrote {out}. Next: sgl-eagle serve MODEL --drafter {out}")
+    return 0

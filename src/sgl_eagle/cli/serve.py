@@ -1,0 +1,56 @@
+"""`sgl-eagle serve`: start patched SGLang, say when it is ready, and stop it whole."""
+
+import json
+import shlex
+import signal
+from collections.abc import Sequence
+
+from sgl_eagle.console import say
+from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.plan import Plan
+from sgl_eagle.launch.prepare import prepare, try_flags
+from sgl_eagle.patching.source import find_source
+from sgl_eagle.patching.tree import patched_tree
+
+# Under the 30 s after which Kubernetes and systemd-style supervisors kill.
+DRAIN_SECONDS = 25
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def _curl_example(plan: Plan, url: str) -> str:
+    message = {"role": "user", "content": "Hello!"}
+    body = {"model": plan.served_name, "messages": [message], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $API_KEY"' if plan.options.api_key else ""
+    return (
+        f"curl {shlex.quote(url + '/v1/chat/completions')} "
+        f"-H 'Content-Type: application/json'{key} -d {shlex.quote(json.dumps(body))}"
+    )
+
+
+def run(argv: Sequence[str]) -> int:
+    options = parse_options(argv)
+    if "--help-sglang" in options.rest:
+        try_flags(patched_tree(find_source(options.sglang)), ["--help"], {})
+        return 0
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        plan, server = prepare(options)
+        with server:
+            server.wait_until_ready()
+            try:
+                print(f"sgl-eagle is ready at {server.url}. Try:")
+                print(f"  {_curl_example(plan, server.url)}", flush=True)
+                server.wait()
+            except _Terminated:
+                say("stopping once the requests in flight are done")
+                server.drain(DRAIN_SECONDS)
+    except _Terminated:
+        pass
+    return 0

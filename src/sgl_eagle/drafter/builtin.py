@@ -1,0 +1,82 @@
+"""The drafter that ships with the package, for the default model.
+
+Its output head is rows of the target's own, so the package leaves them out. They are cut again on
+first use, into an ordinary checkpoint in the cache. To ship a newly trained drafter:
+
+    python -m sgl_eagle.drafter.builtin DRAFTER_FOLDER
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.errors import SglEagleError
+from sgl_eagle.models import read_config
+from sgl_eagle.patching.cache import cache_dir
+
+SHIPPED = Path(__file__).with_name("smollm2_135m")
+HEAD = "lm_head.weight"
+
+
+def _fingerprint(head: Any) -> str:
+    return hashlib.sha256(head.float().numpy().tobytes()).hexdigest()
+
+
+def _cut_head(target: Path, offsets: Any, config: dict[str, Any]) -> Any:
+    import torch
+
+    from sgl_eagle.drafter.checkpoint import target_tensor
+
+    if read_config(target).get("vocab_size") == config["vocab_size"]:
+        head = target_tensor(target, HEAD)[offsets + torch.arange(len(offsets))]
+        if _fingerprint(head) == config["head_sha256"]:
+            return head
+    raise SglEagleError(
+        f"the built-in drafter was trained for SmolLM2-135M-Instruct, and {target} holds other "
+        "weights. Pass another --drafter, or --speculation off."
+    )
+
+
+def builtin_drafter(target: Path) -> Path:
+    """The folder of the whole checkpoint. torch is imported only to build it."""
+    key = hashlib.sha256(str(target).encode())
+    for file in sorted([*SHIPPED.iterdir(), *target.glob("*.safetensors")]):
+        key.update(f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}".encode())
+    folder = cache_dir() / "drafters" / key.hexdigest()[:16]
+    if not all((folder / file.name).is_file() for file in SHIPPED.iterdir()):
+        from safetensors.torch import load_file
+
+        from sgl_eagle.drafter.checkpoint import WEIGHTS, write_checkpoint
+
+        config = json.loads((SHIPPED / "config.json").read_text())
+        tensors = load_file(SHIPPED / WEIGHTS)
+        tensors[HEAD] = _cut_head(target, tensors["d2t"], config)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # Servers that start together each write their own copy, then rename it into place.
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                write_checkpoint(Path(scratch), config, tensors)
+                for file in Path(scratch).iterdir():
+                    file.replace(folder / file.name)
+        except OSError as error:
+            raise SglEagleError(
+                f"cannot write {folder}: {error}. Set SGL_EAGLE_CACHE to a writable folder."
+            ) from None
+    return folder
+
+
+def ship(drafter: Path) -> None:
+    from safetensors.torch import load_file
+
+    from sgl_eagle.drafter.checkpoint import WEIGHTS, write_checkpoint
+
+    tensors = load_file(drafter / WEIGHTS)
+    config = {**read_config(drafter), "head_sha256": _fingerprint(tensors.pop(HEAD))}
+    write_checkpoint(SHIPPED, config, tensors)
+
+
+if __name__ == "__main__":
+    ship(Path(sys.argv[1]))

@@ -1,0 +1,34 @@
+"""The target's server, as the drafter commands run it: private, with no drafter and a quiet log."""
+
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Iterator, Mapping
+
+from sgl_eagle.client import Client
+from sgl_eagle.launch.options import DEFAULT_MODEL, Options
+from sgl_eagle.launch.prepare import prepare
+from sgl_eagle.models import Model
+
+
+def target_model(options: Options) -> Model:
+    return Model(options.model or DEFAULT_MODEL, "model", options.revision, options.download_dir)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serve_target(
+    options: Options, *flags: str, environment: Mapping[str, str] | None = None
+) -> Iterator[Client]:
+    rest = ("--log-level=warning", *options.rest, *flags)
+    private = dataclasses.replace(
+        options, speculation="off", host="127.0.0.1", port=free_port(), rest=rest
+    )
+    _, server = prepare(private, environment)
+    with server:
+        server.wait_until_ready()
+        yield Client(server.url, options.api_key)

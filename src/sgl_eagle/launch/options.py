@@ -1,0 +1,157 @@
+"""`serve`'s command line: our own flags, and the few of SGLang's that a plan depends on."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from sgl_eagle.errors import UsageError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUILTIN_DRAFTER = "builtin"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for. None means not given."""
+
+    model: str | None = None
+    drafter: str | None = None
+    speculation: str | None = None
+    algorithm: str | None = None
+    threshold: int | None = None
+    worker: str | None = None
+    kernels: str | None = None
+    sglang: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 30000
+    # Every other flag, in order. It goes to SGLang untouched.
+    rest: tuple[str, ...] = ()
+    # Read from `rest`.
+    device: str | None = None
+    dtype: str | None = None
+    tp_size: int = 1
+    pp_size: int = 1
+    nnodes: int = 1
+    depth: int | None = None
+    topk: int | None = None
+    served_model_name: str | None = None
+    revision: str | None = None
+    drafter_revision: str | None = None
+    download_dir: str | None = None
+    load_format: str | None = None
+    api_key: str | None = None
+    ssl_certfile: str | None = None
+    config: str | None = None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def _consumed() -> argparse.ArgumentParser:
+    """The flags that the plan rewrites. Each also goes by SGLang's name for it."""
+    parser = _Parser(
+        prog="sgl-eagle serve",
+        usage="%(prog)s [MODEL] [options] [any SGLang flag]",
+        description=f"Serve MODEL, a folder or a Hugging Face id (default: {DEFAULT_MODEL}).",
+        epilog="Any other flag goes to SGLang. `--help-sglang` lists them.",
+    )
+    add = parser.add_argument
+    add("--model-path", "--model", dest="model", help="SGLang's spelling of MODEL")
+    add(
+        "--drafter",
+        "--speculative-draft-model-path",
+        "--speculative-draft-model",
+        metavar="PATH",
+        help=f"an EAGLE-3 drafter: a folder, a Hugging Face id or '{BUILTIN_DRAFTER}'",
+    )
+    add("--speculation", choices=["on", "off"], help="default: on if there is a drafter")
+    add("--speculative-algorithm", dest="algorithm", metavar="NAME", help="default: EAGLE3")
+    add(
+        "--speculative-disable-batch-threshold",
+        dest="threshold",
+        type=int,
+        metavar="N",
+        help="do not draft for a decode batch of more than N requests",
+    )
+    add(
+        "--worker",
+        "--eagle-worker",
+        choices=["sgl-eagle", "stock"],
+        help="stock runs SGLang's own EAGLE worker and sampler",
+    )
+    add(
+        "--kernels",
+        "--eagle-kernels",
+        choices=["triton", "torch"],
+        help="default: triton on a GPU, torch on a CPU",
+    )
+    add("--sglang", metavar="VERSION|WHEEL|DIR", help="the SGLang to patch")
+    add("--host", default=Options.host, help="default: %(default)s")
+    add("--port", type=int, default=Options.port, help="default: %(default)s")
+    return parser
+
+
+def _observed() -> argparse.ArgumentParser:
+    """SGLang's flags that the plan reads and leaves in place."""
+    parser = _Parser(add_help=False)
+    add = parser.add_argument
+    add("--tp-size", "--tensor-parallel-size", "--tp", type=int, default=1)
+    add("--pp-size", "--pipeline-parallel-size", "--pp", type=int, default=1)
+    add("--nnodes", type=int, default=1)
+    add("--speculative-num-steps", dest="depth", type=int)
+    add("--speculative-eagle-topk", dest="topk", type=int)
+    add("--speculative-draft-model-revision", dest="drafter_revision")
+    for name in (
+        "--device",
+        "--dtype",
+        "--served-model-name",
+        "--revision",
+        "--download-dir",
+        "--load-format",
+        "--api-key",
+        "--ssl-certfile",
+        "--config",
+    ):
+        add(name)
+    return parser
+
+
+def _config_flags(path: str) -> list[str]:
+    """The scalar settings of SGLang's --config file, as flags."""
+    try:
+        settings = yaml.safe_load(Path(path).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read --config {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f"--config {path} must map flag names to values")
+    return [
+        f"--{str(name).replace('_', '-')}={value}"
+        for name, value in settings.items()
+        if type(value) in (str, int)
+    ]
+
+
+def parse_options(argv: Sequence[str]) -> Options:
+    consumed, observed = _consumed(), _observed()
+    ours, rest = consumed.parse_known_args(argv)
+    if rest and not rest[0].startswith("-"):
+        model = rest.pop(0)
+        if ours.model not in (None, model):
+            raise UsageError(f"two models given: {model} and --model-path {ours.model}")
+        ours.model = model
+    theirs, _ = observed.parse_known_args(rest)
+    if theirs.config is not None:
+        # SGLang reads the file too. The command line wins over it, here as there.
+        from_file, others = consumed.parse_known_args(_config_flags(theirs.config))
+        if ours.speculation == "off" and from_file.algorithm is not None:
+            raise UsageError(f"--speculation off, but {theirs.config} sets speculative-algorithm")
+        from_file.model = ours.model or from_file.model
+        ours, _ = consumed.parse_known_args(argv, from_file)
+        theirs, _ = observed.parse_known_args([*others, *rest])
+    return Options(**vars(ours), **vars(theirs), rest=tuple(rest))

@@ -1,0 +1,61 @@
+"""What would stop the server a minute from now, found before it starts."""
+
+import errno
+import socket
+from pathlib import Path
+
+from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.plan import Plan
+from sgl_eagle.models import count_parameters
+
+GB = 10**9
+# Python, torch and SGLang in the HTTP server, the detokenizer and one scheduler; each further rank
+# adds a scheduler. With the smallest useful KV cache.
+_CPU_OVERHEAD = 2 * GB
+_CPU_RANK_OVERHEAD = 1 * GB
+
+
+def check_port(host: str, port: int) -> None:
+    if not 0 < port < 65536:
+        raise UsageError(f"--port must be from 1 to 65535, not {port}")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SglEagleError(
+                f"port {port} on {host} is in use. Stop what holds it, or pass another --port."
+            ) from None
+        raise SglEagleError(f"cannot listen on --host {host} --port {port}: {error}") from None
+
+
+def check_memory(plan: Plan, hardware: Hardware, folders: list[Path]) -> None:
+    """Refuse weights that cannot fit. The estimates are floors, so a pass is no promise."""
+    options = plan.options
+    if options.nnodes > 1 or any("offload" in flag or "--kt-" in flag for flag in options.rest):
+        return
+    parameters = sum(map(count_parameters, folders))
+    if plan.on_cpu:
+        narrow = options.dtype in ("bfloat16", "float16", "half")
+        needed = parameters * (2 if narrow else 4)
+        needed += _CPU_OVERHEAD + _CPU_RANK_OVERHEAD * options.tp_size
+        if needed > hardware.free_memory:
+            remedy = "" if narrow else ", pass --dtype bfloat16"
+            raise SglEagleError(
+                f"too little memory: {plan.model} needs at least {needed / GB:.1f} GB on a CPU, "
+                f"and {hardware.free_memory / GB:.1f} GB is available. Free some{remedy} or serve "
+                "a smaller model."
+            )
+    elif hardware.gpus and not any(flag.startswith("--quant") for flag in options.rest):
+        files = [file for folder in folders for file in folder.glob("model*.safetensors")]
+        # Weights stored wider than they are served shrink on loading, at most to two bytes each.
+        needed = min(sum(file.stat().st_size for file in files), 2 * parameters)
+        ranks = min(options.tp_size * options.pp_size, len(hardware.gpus))
+        available = ranks * max(gpu.memory for gpu in hardware.gpus)
+        if needed > available:
+            raise SglEagleError(
+                f"too little GPU memory: the weights of {plan.model} take {needed / GB:.0f} GB, "
+                f"and {ranks} of {len(hardware.gpus)} GPUs hold {available / GB:.0f} GB. Raise "
+                "--tp-size, or serve a quantised checkpoint."
+            )

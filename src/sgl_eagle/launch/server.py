@@ -1,0 +1,139 @@
+"""A running server: patched SGLang in a process group of its own, which ends as a whole."""
+
+import contextlib
+import os
+import signal
+import ssl
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self, TextIO
+
+import psutil
+
+from sgl_eagle.errors import ReportedError, SglEagleError, UsageError
+from sgl_eagle.launch.output import StartupFilter
+from sgl_eagle.patching.tree import in_use
+
+
+def entry_command(mode: str, arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "sgl_eagle.launch.entry", mode, *arguments]
+
+
+def tree_environment(tree: Path, extra: Mapping[str, str]) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+    # Without a safe path, a `kernels` folder in the working directory would hide Hugging Face's.
+    fixed = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+    return {**extra, **os.environ, **fixed}
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "it was killed. If its log names no cause, the machine may have run out of memory"
+    if status < 0:
+        return f"it got {signal.Signals(-status).name}"
+    return f"it exited with status {status}"
+
+
+class Server:
+    """A context manager. Entering starts the server; leaving kills what is left of it."""
+
+    def __init__(
+        self, tree: Path, arguments: Sequence[str], environment: Mapping[str, str], url: str
+    ) -> None:
+        self.url = url
+        self.log: TextIO = sys.stderr
+        self._tree = tree
+        self._arguments = arguments
+        self._environment = tree_environment(tree, environment)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(in_use(self._tree))
+            # In its own session, the terminal's Ctrl-C reaches us alone and prints no tracebacks.
+            self._process = stack.enter_context(
+                subprocess.Popen(
+                    entry_command("serve", self._arguments),
+                    env=self._environment,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+            )
+            self._output = StartupFilter(self.log)
+            self._relay = threading.Thread(target=self._relay_output, daemon=True)
+            stack.callback(self._kill)
+            self._relay.start()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _relay_output(self) -> None:
+        assert self._process.stdout is not None
+        for line in self._process.stdout:
+            # If our own log is gone, keep reading: a full pipe would block the server.
+            with contextlib.suppress(OSError, ValueError):
+                self._output.feed(line.decode(errors="replace"))
+
+    def _kill(self) -> None:
+        members = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):
+                members += [process] if os.getpgid(process.pid) == self._process.pid else []
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        # A process holds its memory until it is gone, and the next server may need it.
+        deadline = time.monotonic() + 30
+        while any(map(_alive, members)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._relay.join(5)
+
+    def _is_ready(self) -> bool:
+        # This is our own child: no proxy, and its certificate need not name the loopback address.
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}),
+            urllib.request.HTTPSHandler(context=ssl._create_unverified_context()),
+        )
+        try:
+            opener.open(f"{self.url}/ready", timeout=5).close()
+        except OSError:
+            return False
+        return True
+
+    def wait_until_ready(self) -> None:
+        while (status := self._process.poll()) is None:
+            if self._is_ready():
+                self._output.ready()
+                return
+            time.sleep(0.5)
+        self._kill()
+        if cause := self._output.failure():
+            raise SglEagleError(f"SGLang could not start: {cause}")
+        if status == UsageError.exit_code:
+            raise ReportedError(status)
+        raise SglEagleError(f"SGLang could not start: {_describe_exit(status)}.")
+
+    def wait(self) -> None:
+        """Block for as long as the server runs. It has no reason to stop by itself."""
+        raise SglEagleError(f"SGLang stopped: {_describe_exit(self._process.wait())}.")
+
+    def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give those in flight this long to finish."""
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,117 @@
+"""How `sgl-eagle serve` fails and how it stops."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+
+import pytest
+
+from sgl_eagle.drafter.target import free_port
+from support.servers import serve, sgl_eagle, survivors
+
+
+def refusal(*flags, status):
+    """The one error message of a `serve` that must not start."""
+    result = sgl_eagle("serve", *flags, *([] if "--port" in flags else ["--port", free_port()]))
+    assert (result.returncode, result.stdout) == (status, ""), result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("sgl-eagle: error:") == 1
+    return result.stderr.partition("sgl-eagle: error: ")[2]
+
+
+def test_a_busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is in use" in refusal("--port", port, status=1)
+
+
+def test_a_missing_model_or_drafter(tmp_path, tiny_llama):
+    assert f"model folder {tmp_path}/x does not exist" in refusal(tmp_path / "x", status=1)
+    assert "has no config.json" in refusal(tmp_path, status=1)
+    assert "drafter folder" in refusal(tiny_llama[0], "--drafter", tmp_path / "x", status=1)
+
+
+def test_a_hub_model_that_cannot_be_had(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "model nobody/nothing is not a folder here" in refusal("nobody/nothing", status=1)
+
+
+def test_cut_off_weights(tmp_path, tiny_llama):
+    model = shutil.copytree(tiny_llama[0], tmp_path / "model")
+    os.truncate(model / "model.safetensors", 100_000)
+    assert "model.safetensors is damaged" in refusal(model, status=1)
+
+
+def test_too_little_memory(tmp_path, tiny_llama):
+    shutil.copy(tiny_llama[0] / "config.json", tmp_path)
+    size = 2 * 10**12  # A sparse file: a trillion parameters that take no disk.
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [0, size]}})
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.truncate(file.tell() + size)
+    message = refusal(tmp_path, status=1)
+    (tmp_path / "model.safetensors").unlink()
+    assert "too little memory" in message
+    assert "needs at least 4003.0 GB" in message
+
+
+def test_a_mistyped_flag(tiny_llama):
+    message = refusal(tiny_llama[0], "--tp-sise", 2, status=2)
+    assert message == "unknown flag --tp-sise. Did you mean --tp-size?\n"
+
+
+def test_the_threshold_with_a_tree_is_refused_by_name(tiny_llama):
+    target, drafter = tiny_llama
+    flags = ["--speculative-disable-batch-threshold", 4, "--speculative-eagle-topk", 2]
+    message = refusal(target, "--drafter", drafter, *flags, status=1)
+    assert "--speculative-disable-batch-threshold would have no effect with draft trees" in message
+
+
+def test_the_built_in_drafter_refuses_another_model(tiny_llama):
+    assert "trained for SmolLM2" in refusal(tiny_llama[0], "--drafter", "builtin", status=1)
+
+
+@pytest.mark.full
+def test_a_failure_in_the_scheduler_ends_in_one_message(tiny_llama):
+    assert "mem-fraction-static" in refusal(tiny_llama[0], "--mem-fraction-static", 1e-6, status=1)
+
+
+def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
+    with serve(tmp_path, tiny_llama[0]) as server:
+        assert "off, for want of a drafter" in server.log
+        processes = server.processes()
+        os.killpg(server.process.pid, signal.SIGINT)  # A terminal signals the whole group.
+        assert server.process.wait(60) == 130
+        assert len(processes) >= 4
+        assert survivors(processes) == []
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_finishes_requests_and_leaves_no_process(tmp_path, tiny_llama):
+    with serve(tmp_path, tiny_llama[0]) as server:
+        processes = server.processes()
+        steps = server.stream([5, 6], 200, ignore_eos=True)
+        next(steps)
+        server.process.terminate()
+        assert len([*steps][-1]["output_ids"]) == 200
+        assert server.process.wait(60) == 0
+        assert survivors(processes) == []
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("ending", "moment"),
+    [
+        (signal.SIGKILL, "Running on the CPU"),
+        pytest.param(signal.SIGTERM, "Init parallel begin", marks=pytest.mark.full),
+        pytest.param(signal.SIGKILL, "sgl-eagle is ready", marks=pytest.mark.full),
+    ],
+)
+def test_no_process_outlives_the_command(tmp_path, tiny_llama, ending, moment):
+    with serve(tmp_path, tiny_llama[0], ready=moment) as server:
+        processes = server.processes()
+        server.process.send_signal(ending)
+        assert len(processes) >= 2
+        assert survivors(processes) == []

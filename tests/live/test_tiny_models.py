@@ -1,0 +1,128 @@
+"""Other architectures, ranks, kernels and entry points, on tiny generated models."""
+
+import sys
+import time
+from functools import partial
+
+import pytest
+
+from support import tiny
+from support.reference import Reference
+from support.servers import accepted, at_once, launch, serve, sgl_eagle
+
+LOGPROBS = {"return_logprob": True}
+SAMPLINGS = [
+    {"temperature": 3.0},
+    {"temperature": 4.0, "top_p": 0.8},
+    {"temperature": 9.0, "top_k": 3},
+    {"temperature": 5.0, "min_p": 0.2},
+    {"temperature": 6.0, "top_k": 7, "top_p": 0.7, "min_p": 0.05},
+]
+
+
+def assert_matches_transformers(server, target):
+    """Alone and in a batch, greedy and seeded, with drafts accepted along the way."""
+    reference, prompts = Reference(target), tiny.prompts(6)
+    replies = [server.generate(prompt, 32, LOGPROBS) for prompt in prompts[:2]]
+    replies += server.generate(prompts[2:], 32, LOGPROBS)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        reference.assert_greedy(prompt, reply)
+    assert accepted(replies) > 0
+
+    samplings = [{**sampling, "sampling_seed": seed} for seed, sampling in enumerate(SAMPLINGS)]
+    calls = [partial(server.generate, prompts[0], 16, ignore_eos=True, **s) for s in samplings]
+    replies = [calls[0](), *at_once(calls[1:])]
+    for sampling, reply in zip(samplings, replies, strict=True):
+        output = reply["output_ids"]
+        assert output == reference.draws(prompts[0], output, **sampling)
+    assert accepted(replies) > 0
+
+
+def test_llama_at_tp_2_with_the_threshold(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    flags = ["--tp-size", 2, "--speculative-disable-batch-threshold", 2]
+    with serve(tmp_path, target, "--drafter", drafter, *flags) as server:
+        assert sum("scheduler" in "".join(p.cmdline()) for p in server.processes()) == 2
+        assert_matches_transformers(server, target)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(["--speculative-disable-batch-threshold", 2], id="chain"),
+        pytest.param(["--speculative-eagle-topk", 2, "--tp", 2], id="tree", marks=pytest.mark.full),
+    ],
+)
+def test_deepseek_v3_with_an_mla_drafter(tmp_path, flags):
+    target, drafter = tiny.deepseek(tmp_path)
+    with serve(tmp_path, target, "--drafter", drafter, *flags) as server:
+        assert_matches_transformers(server, target)
+
+
+def test_the_triton_kernel_samples_in_the_live_server(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    flags = ["--drafter", drafter, "--kernels", "triton", "--speculative-eagle-topk", 3]
+    with serve(tmp_path, target, *flags, env={"TRITON_INTERPRET": "1"}) as server:
+        assert_matches_transformers(server, target)
+        assert "Sampling with the triton kernel" in server.log
+
+
+def test_the_stock_worker_serves_and_owns_up_to_being_greedy(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    with serve(tmp_path, target, "--drafter", drafter, "--worker", "stock") as server:
+        reference, prompts = Reference(target), tiny.prompts(4)
+        replies = server.generate(prompts, 32)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            reference.assert_greedy(prompt, reply)
+        assert accepted(replies) > 0
+        assert "stock worker verifies greedily" in server.log
+        hot = server.generate(prompts[0], 16, temperature=50.0, sampling_seed=1, ignore_eos=True)
+        assert set(hot["output_ids"][1:]) <= set(tiny.LIVELY)
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory, tiny_llama):
+    """SGLang's own launcher, at a depth that its adaptive table lacks, and short of memory."""
+    target, drafter = tiny_llama
+    tree = sgl_eagle("patch", "apply").stdout.splitlines()[-1]
+    command = [
+        *(sys.executable, "-m", "sglang.launch_server", "--model-path", target),
+        *("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", drafter),
+        *("--speculative-num-steps", 4, "--speculative-disable-batch-threshold", 3),
+        *("--page-size", 16, "--chunked-prefill-size", 64),
+        *("--max-total-tokens", 600, "--schedule-conservativeness", 0.1),
+    ]
+    folder = tmp_path_factory.mktemp("launcher")
+    with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up") as server:
+        yield server
+
+
+def test_sglangs_own_launcher_serves_from_the_patched_tree(launcher, tiny_llama):
+    assert "Running on the CPU" in launcher.log
+    assert_matches_transformers(launcher, tiny_llama[0])
+
+
+def test_drafts_at_the_depth_given(launcher):
+    stats = launcher.generate([5, 6, 7], 20)["meta_info"]
+    assert stats["spec_num_proposed_drafts"] == 4 * stats["spec_verify_ct"]
+
+
+def test_chunked_prefill_and_prefix_hits(launcher, tiny_llama):
+    reference = Reference(tiny_llama[0])
+    shared = [3 + n * 7 % 250 for n in range(150)]
+    for prompt in (shared, [*shared, 9, 10]):
+        reply = launcher.generate(prompt, 24, LOGPROBS)
+        reference.assert_greedy(prompt, reply)
+    assert reply["meta_info"]["cached_tokens"] >= 144
+
+
+def test_retraction(launcher, tiny_llama):
+    def arrive(delay, prompt):
+        time.sleep(delay)
+        return launcher.generate(prompt, 200)
+
+    reference, prompts = Reference(tiny_llama[0]), tiny.prompts(8, seed=1)
+    replies = at_once([partial(arrive, 0.05 * n, p) for n, p in enumerate(prompts)])
+    for prompt, reply in zip(prompts, replies, strict=True):
+        reference.assert_greedy(prompt, reply)
+    assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0

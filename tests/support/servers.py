@@ -1,0 +1,137 @@
+"""Real servers, started as a user starts them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from sgl_eagle.drafter.target import free_port
+
+COMMAND = str(Path(sys.executable).with_name("sgl-eagle"))
+# The tests compare with float32 transformers, so they use the CPU backend on any machine.
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONSAFEPATH": "1"}
+
+
+def environment(extra=None):
+    return {**os.environ, **ENVIRONMENT, **(extra or {})}
+
+
+def sgl_eagle(*arguments, env=None):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment(env), capture_output=True, text=True, timeout=600
+    )
+
+
+class Live:
+    def __init__(self, process, port, log):
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
+        self._log = log
+        self.http = requests.Session()
+        self.http.trust_env = False
+        self.http.headers["Connection"] = "close"
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def processes(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def wait_for(self, text):
+        deadline = time.monotonic() + 600
+        while text not in self.log:
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log[-6000:]
+            time.sleep(0.2)
+
+    def post(self, route, body=None, **options):
+        return self.http.post(self.url + route, json=body, timeout=600, **options)
+
+    def info(self):
+        return self.http.get(self.url + "/server_info", timeout=60).json()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.http.get(self.url + "/metrics").text)
+        return sum(s.value for family in families for s in family.samples if s.name == name)
+
+    def flush(self):
+        assert self.post("/flush_cache?timeout=60").ok
+
+    def generate(self, ids, tokens, extra=None, **sampling):
+        """One reply for a prompt, or a list for a list of prompts."""
+        sampling = {"temperature": 0, "max_new_tokens": tokens, **sampling}
+        reply = self.post(
+            "/generate", {"input_ids": ids, "sampling_params": sampling, **(extra or {})}
+        )
+        assert reply.ok, reply.text
+        return reply.json()
+
+    def stream(self, ids, tokens, **sampling):
+        """The reply so far, after each step."""
+        sampling = {"temperature": 0, "max_new_tokens": tokens, **sampling}
+        body = {"input_ids": ids, "sampling_params": sampling, "stream": True}
+        with self.post("/generate", body, stream=True) as reply:
+            for line in reply.iter_lines(chunk_size=None):
+                if line.startswith(b"data: {"):
+                    yield json.loads(line[6:])
+
+
+def at_once(calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def accepted(replies):
+    return sum(reply["meta_info"].get("spec_num_correct_drafts", 0) for reply in replies)
+
+
+def survivors(processes):
+    """Those still running after a generous wait."""
+    deadline = time.monotonic() + 60
+    while True:
+        left = []
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                left += [process] * (process.is_running() and process.status() != "zombie")
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def launch(folder, command, env=None, ready="sgl-eagle is ready"):
+    port = free_port()
+    log = folder / f"server-{port}.log"
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [*map(str, command), "--port", str(port)],
+            env=environment(env),
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            start_new_session=True,
+        )
+    live = Live(process, port, log)
+    try:
+        live.wait_for(ready)
+        yield live
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in live.processes() if process.poll() is None else []:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
+
+
+def serve(folder, *flags, **options):
+    return launch(folder, [COMMAND, "serve", *flags], **options)

@@ -1,0 +1,150 @@
+"""Tiny random models and drafters.
+
+Only the four `LIVELY` tokens ever score well, and a drafter proposes only those. So even a random
+drafter is right a quarter of the time, and every path through verify is taken.
+"""
+
+import json
+import random
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    DeepseekV3Config,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
+
+from sgl_eagle.drafter.checkpoint import drafter_config
+from sgl_eagle.drafter.network import Drafter
+
+VOCABULARY = 320
+HIDDEN = 64
+LIVELY = [70, 71, 72, 73]
+LAYERS = [1, 2, 4]
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 128,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+}
+MLA = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 256,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+EXPERTS = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
+}
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def prompts(count, seed=0, longest=40):
+    rng = random.Random(seed)
+    return [rng.choices(range(3, 259), k=rng.randint(1, longest)) for _ in range(count)]
+
+
+def _write_target(folder, config):
+    special = ["<|end|>", "<|user|>", "<|assistant|>"]
+    words = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=special[0], chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    head = model.lm_head.weight.data
+    # Rows in opposite pairs, so that one of the four is always well above the rest.
+    pair = 8 * head[LIVELY[:2]]
+    head *= 0.01
+    head[LIVELY] = torch.cat([pair, -pair])
+    model.save_pretrained(folder)
+    return folder
+
+
+def _write_drafter(folder, config, tensors):
+    tensors["lm_head.weight"] = torch.randn(len(LIVELY), HIDDEN)
+    tensors["d2t"] = torch.tensor(LIVELY) - torch.arange(len(LIVELY))
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def llama(folder):
+    """The target's folder and the drafter's."""
+    config = LlamaConfig(**SHAPE, num_key_value_heads=2)
+    target = _write_target(folder / "llama", config)
+    drafter = drafter_config(config.to_dict(), LAYERS, len(LIVELY))
+    return target, _write_drafter(folder / "llama-drafter", drafter, Drafter(drafter).state_dict())
+
+
+def deepseek(folder):
+    """Kimi's architecture, MLA and experts, with an MLA drafter."""
+    config = DeepseekV3Config(**SHAPE, **MLA, **EXPERTS)
+    target = _write_target(folder / "deepseek", config)
+    drafter = config.to_dict() | {
+        "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": len(LIVELY),
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": LAYERS},
+    }
+    matrices = {
+        "fc": (HIDDEN, 3 * HIDDEN),
+        "layers.0.self_attn.q_a_proj": (48, 2 * HIDDEN),
+        "layers.0.self_attn.q_b_proj": (4 * (16 + 8), 48),
+        "layers.0.self_attn.kv_a_proj_with_mqa": (32 + 8, 2 * HIDDEN),
+        "layers.0.self_attn.kv_b_proj": (4 * (16 + 16), 32),
+        "layers.0.self_attn.o_proj": (HIDDEN, 4 * 16),
+        "layers.0.mlp.gate_proj": (128, HIDDEN),
+        "layers.0.mlp.up_proj": (128, HIDDEN),
+        "layers.0.mlp.down_proj": (HIDDEN, 128),
+    }
+    norms = {
+        "norm": HIDDEN,
+        "layers.0.hidden_norm": HIDDEN,
+        "layers.0.input_layernorm": HIDDEN,
+        "layers.0.post_attention_layernorm": HIDDEN,
+        "layers.0.self_attn.q_a_layernorm": 48,
+        "layers.0.self_attn.kv_a_layernorm": 32,
+    }
+    tensors = {f"{name}.weight": 0.15 * torch.randn(shape) for name, shape in matrices.items()}
+    tensors |= {f"{name}.weight": torch.ones(width) for name, width in norms.items()}
+    return target, _write_drafter(folder / "deepseek-drafter", drafter, tensors)
