@@ -1,4 +1,4 @@
-"""SGLang wants a NUMA node for each CPU rank and opens NCCL between them. Use gloo and any cores."""
+"""SGLang wants a NUMA node for each CPU rank, and NCCL between them. Use any cores, and gloo."""
 
 from sgl_eagle.patching import Patch, ReplaceExpression, ReplaceStatement
 
@@ -16,9 +16,10 @@ PATCH = Patch(
             file="srt/distributed/bootstrap.py",
             anchor="_init_cpu_threads_env(...)",
             code="""
-                from sgl_eagle.cpu.settings import share_cores
+                from sgl_eagle.cpu.ranks import private_rendezvous, share_cores
 
                 share_cores()
+                dist_init_method = private_rendezvous(dist_init_method)
             """,
         ),
         ReplaceExpression(

@@ -1,4 +1,4 @@
-"""SGLang caps a speculating server at 48 running requests, so a busy one queues what it could run."""
+"""SGLang caps a speculating server at 48 running requests, and queues what it could run."""
 
 from sgl_eagle.patching import Patch, Prepend, ReplaceExpression
 

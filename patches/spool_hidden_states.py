@@ -1,6 +1,6 @@
 """Let `drafter extract` take hidden states as tensors.
 
-SGLang returns them as JSON lists, without the final hidden state and only for a prompt's last chunk.
+SGLang returns them as JSON lists, without the final state and only for a prompt's last chunk.
 """
 
 from sgl_eagle.patching import InsertAfter, Patch

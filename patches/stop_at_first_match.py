@@ -1,4 +1,4 @@
-"""With speculation, a stop string later in an accepted run can beat an earlier stop or end token."""
+"""In SGLang, a stop string later in an accepted run can beat an earlier stop or end token."""
 
 from sgl_eagle.patching import InsertBefore, Patch
 

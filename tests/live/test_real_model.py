@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct with the built-in drafter: plain, chain and tree servers, side by side."""
 
+import itertools
 import json
 import re
 import shlex
@@ -78,7 +79,7 @@ def test_says_what_it_decided_and_its_curl_example_works(chain):
     assert reply.json()["choices"][0]["message"]["content"]
 
 
-def test_serves_http_on_loopback(chain):
+def test_listens_on_loopback_alone(chain):
     port = int(chain.url.rpartition(":")[2])
     sockets = [c for p in chain.processes() for c in p.net_connections("tcp")]
     listening = {c.laddr for c in sockets if c.status == psutil.CONN_LISTEN}
@@ -263,7 +264,7 @@ def test_the_earliest_stop_wins_inside_an_accepted_run(server, plain, reference,
     text = reference.tokenizer.decode
     before, first, second = next(
         (done, *new[len(done) : len(done) + 2])
-        for done, new in zip(steps, steps[1:], strict=False)
+        for done, new in itertools.pairwise(steps)
         if len(new) >= len(done) + 2
         and all(text(new[n]) not in text(new[:n]) for n in (len(done), len(done) + 1))
     )
@@ -319,3 +320,11 @@ def test_acceptance_figures_are_current_after_one_short_request(chain, prompts):
     assert chain.metric("sglang:spec_accept_length") == length
     assert chain.metric("sglang:spec_accept_rate") == pytest.approx(correct / proposed)
     assert [chain.metric(name) for name in names] == [before[0] + proposed, before[1] + correct]
+
+
+@pytest.mark.full
+def test_tp_2_pads_heads_that_do_not_divide(tmp_path, chain, reference, prompts):
+    with serve(tmp_path, "--tp-size", 2) as server:
+        reply = server.generate(prompts[0], 48, {"return_logprob": True})
+    reference.assert_greedy(prompts[0], reply)
+    assert accepted([reply]) == accepted([chain.generate(prompts[0], 48)]) > 0

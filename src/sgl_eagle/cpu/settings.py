@@ -4,10 +4,8 @@ import logging
 import os
 from typing import Any
 
-import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.runtime_context import get_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -58,11 +56,3 @@ def resolve_cpu_settings(server_args: Any) -> None:
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
     if not given.enable_torch_compile:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-
-
-def share_cores() -> None:
-    """Give each rank on this machine an equal share of the threads, unless the user set them."""
-    parallel = get_parallel()
-    ranks = parallel.dp_size * parallel.tp_size * parallel.pp_size // parallel.nnodes
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // max(1, ranks)))

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sgl_eagle.drafter.states import Entry
 
-# Samples are sorted by length within pools of this many: little padding, yet new batches each epoch.
+# Samples are sorted by length within pools of this many: little padding, new batches each epoch.
 _POOL = 256
 
 

@@ -25,6 +25,8 @@ class Sample:
     truncated: bool
 
     def __post_init__(self) -> None:
+        if type(self.id) is not int or self.id < 0:
+            raise ValueError("id must be a whole number")
         for ids in (self.prompt_ids, self.response_ids):
             if not ids or not all(type(token) is int and token >= 0 for token in ids):
                 raise ValueError("prompt_ids and response_ids must be lists of token ids")
@@ -48,12 +50,18 @@ def read_samples(path: Path) -> Iterator[Sample]:
     with path.open("rb") as lines:
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         next(numbered)
+        ids = set()
         for number, line in numbered:
             try:
-                yield Sample(**json.loads(line))
+                sample = Sample(**json.loads(line))
+                if sample.id in ids:
+                    raise ValueError(f"id {sample.id} is used twice")
             except (ValueError, TypeError) as error:
-                if line.endswith(b"\n"):
-                    raise SglEagleError(f"{path}, line {number}: not a sample: {error}") from None
+                if isinstance(error, json.JSONDecodeError) and not line.endswith(b"\n"):
+                    return
+                raise SglEagleError(f"{path}, line {number}: not a sample: {error}") from None
+            ids.add(sample.id)
+            yield sample
 
 
 class CorpusWriter:

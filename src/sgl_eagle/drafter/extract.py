@@ -1,4 +1,4 @@
-"""`drafter extract`: the target's hidden states for a corpus, from the server that will serve it."""
+"""`drafter extract`: a corpus's hidden states, from the same code that will serve the target."""
 
 import asyncio
 import dataclasses
@@ -69,7 +69,8 @@ def extract(corpus: Path, target: Options, out: Path) -> None:
         needed = sum(lengths.values()) * (len(layers) + 1) * config["hidden_size"] * 2
         if needed > (free := shutil.disk_usage(out).free):
             raise SglEagleError(
-                f"the hidden states take {needed / 1e9:.1f} GB, and {out} has {free / 1e9:.1f} GB free"
+                f"the hidden states take {needed / 1e9:.1f} GB, "
+                f"and {out} has {free / 1e9:.1f} GB free"
             )
         spool = out.absolute() / ".spool"
         spool.mkdir(exist_ok=True)

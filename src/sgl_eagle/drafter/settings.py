@@ -1,4 +1,4 @@
-"""The settings of the drafter commands. Each field is a flag, with its help text and least value."""
+"""The settings of the drafter commands. Each field is a flag, with its help and least value."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,5 +1,6 @@
 """`drafter train`: teach a drafter the target's next-token distribution, several steps ahead."""
 
+import ctypes
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -82,6 +83,14 @@ def _acceptance(
     return (hits / tries.clamp(min=1)).tolist()
 
 
+def _reuse_freed_memory() -> None:
+    """glibc maps each large tensor afresh, and the page faults are a fifth of a step on a CPU."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+
+
 def _optimizers(drafter: Drafter, rate: float) -> list[torch.optim.Optimizer]:
     """Muon for the matrices: it gets much further than AdamW on little data."""
     matrices = [p for p in drafter.parameters() if p.ndim == 2]
@@ -162,6 +171,7 @@ def train(states: Path, target: str | None, out: Path, settings: TrainSettings) 
         drafter = Drafter(config).to(device)
         drafter.norm.weight.data.copy_(target_tensor(folder, "model.norm.weight"))
 
+        _reuse_freed_memory()
         acceptance = _fit(drafter, frozen, entries, settings)
 
         tensors = {name: t.to("cpu", torch.bfloat16) for name, t in drafter.state_dict().items()}

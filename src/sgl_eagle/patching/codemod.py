@@ -122,7 +122,7 @@ def _with_argument(code: str, call: cst.BaseExpression) -> cst.Call:
     model: Any = _expression(f"f({code.strip()})", call)
     if not isinstance(call, cst.Call) or len(model.args) != 1 or not model.args[0].keyword:
         raise SyntaxError("the anchor must be a call, and the code one `name=value`")
-    # It goes last, after any trailing comma and line break, so the other arguments keep their bytes.
+    # It goes last, after any trailing comma and line break, so the others keep their bytes.
     return call.with_changes(args=[*call.args, *model.args])
 
 

@@ -44,6 +44,11 @@ def resolve_speculation(server_args: Any) -> None:
                 "temperature and seed have no effect."
             )
     if uses_our_worker(given):
+        if given.grammar_backend == "outlines":
+            raise ValueError(
+                "--grammar-backend outlines cannot take back a rejected draft. Use xgrammar or "
+                "llguidance, or --speculation off."
+            )
         for name, default in _OTHER_ACCEPTANCE.items():
             if getattr(server_args, name) != default:
                 raise ValueError(

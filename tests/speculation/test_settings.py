@@ -1,0 +1,101 @@
+"""Flags, through the patched SGLang's real parser and argument resolution."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sgl_eagle.launch.options import _consumed, _observed
+from sgl_eagle.patching.source import find_source
+from sgl_eagle.patching.tree import patched_tree
+from support.servers import environment
+
+THRESHOLD = "--speculative-disable-batch-threshold"
+RESOLVE = """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs, prepare_server_args
+
+def resolve(flags):
+    try:
+        arguments = prepare_server_args(flags)
+        arguments.resolve_once()
+        return arguments.resolved_dict()
+    except ValueError as error:
+        return str(error)
+
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+flags = {name: action.option_strings for name, action in parser._option_string_actions.items()}
+print(json.dumps([flags, [resolve(case) for case in json.loads(sys.argv[1])]], default=str))
+"""
+SHAPES = {
+    "": (3, 1, 4),
+    "--speculative-num-steps 5": (5, 1, 6),
+    "--speculative-num-draft-tokens 3": (2, 1, 3),
+    "--speculative-eagle-topk 4": (3, 4, 13),
+    "--speculative-num-steps 5 --speculative-eagle-topk 4 --speculative-num-draft-tokens 8": (
+        5,
+        4,
+        8,
+    ),
+    f"--speculative-num-steps 6 {THRESHOLD} 0": (6, 1, 7),
+    "--speculative-adaptive --eagle-worker stock": (3, 1, 4),
+}
+REFUSALS = {
+    f"{THRESHOLD} 4 --speculative-eagle-topk 2": "draft trees",
+    f"{THRESHOLD} 4 --tp-size 2 --attn-dp-size 2": "attention DP",
+    f"{THRESHOLD} 4 --eagle-worker stock": "--worker stock",
+    f"{THRESHOLD} 4 --speculative-adaptive": "--speculative-adaptive",
+    f"{THRESHOLD} -1": "cannot be -1",
+    "--speculative-num-steps 0": "at least 1",
+    "--speculative-eagle-topk 2 --speculative-num-draft-tokens 40": "needs 4 to 11",
+    "--speculative-use-rejection-sampling": "--speculative-use-rejection-sampling changes",
+    "--speculative-accept-threshold-acc 0.5": "--speculative-accept-threshold-acc changes",
+    "--speculative-algorithm NGRAM": "NGRAM needs a GPU",
+    "--attention-backend flashinfer": "flashinfer does not run on the CPU",
+    "--eagle-kernels triton": "TRITON_INTERPRET=1",
+    "--grammar-backend outlines": "outlines",
+}
+
+
+@pytest.fixture(scope="module")
+def sglang(tiny_llama):
+    """SGLang's flags, and what each case resolves to. One process serves all: importing is slow."""
+    target, drafter = map(str, tiny_llama)
+    base = ["--model-path", target, "--speculative-draft-model-path", drafter]
+    cases = [*SHAPES, *REFUSALS]
+    lines = [[*base, "--speculative-algorithm", "EAGLE3", *case.split()] for case in cases]
+    result = subprocess.run(
+        [sys.executable, "-c", RESOLVE, json.dumps(lines)],
+        env=environment({"PYTHONPATH": str(patched_tree(find_source()))}),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    flags, results = json.loads(result.stdout.splitlines()[-1])
+    return flags, dict(zip(cases, results, strict=True))
+
+
+@pytest.mark.parametrize("case", SHAPES)
+def test_what_is_left_out_gets_a_default(sglang, case):
+    resolved = sglang[1][case]
+    names = ("num_steps", "eagle_topk", "num_draft_tokens")
+    assert tuple(resolved[f"speculative_{name}"] for name in names) == SHAPES[case]
+    assert resolved["max_running_requests"] is None
+    assert resolved["speculative_adaptive"] == (THRESHOLD in case or "adaptive" in case)
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_what_cannot_work_is_refused_by_name(sglang, case):
+    message = sglang[1][case]
+    assert isinstance(message, str)
+    assert REFUSALS[case] in message
+
+
+def test_no_flag_of_sglangs_is_taken_for_an_abbreviation_of_one_that_serve_reads(sglang):
+    flags, _ = sglang
+    read = {*_consumed()._option_string_actions, *_observed()._option_string_actions}
+    for flag in set(flags) - read:
+        assert not any(name.startswith(flag) for name in read), flag
+        assert read.isdisjoint(flags[flag]), f"serve misses the spelling {flag}"
