@@ -38,7 +38,7 @@ class Arm:
 
     def run(self, prompt: list[int], tokens: int) -> dict[str, Any]:
         requests.post(f"{self._url}/flush_cache?timeout=30").raise_for_status()
-        body = {
+        body: dict[str, Any] = {
             "input_ids": prompt,
             "sampling_params": {"temperature": 0, "max_new_tokens": tokens},
         }

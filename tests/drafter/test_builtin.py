@@ -19,3 +19,7 @@ def test_its_head_is_cut_from_the_target_once(tmp_path, monkeypatch):
     token_ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
     assert torch.equal(tensors["lm_head.weight"], embedding[token_ids])
     assert (builtin_drafter(target) / "model.safetensors").stat().st_mtime_ns == written
+
+    size = weights.stat().st_size
+    weights.write_bytes(b"damaged")
+    assert (builtin_drafter(target) / "model.safetensors").stat().st_size == size

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle.errors import SglEagleError
-from sgl_eagle.models import read_config
+from sgl_eagle.models import read_config, tensor_shapes
 from sgl_eagle.patching.cache import cache_dir
 
 SHIPPED = Path(__file__).with_name("smollm2_135m")
@@ -40,13 +40,20 @@ def _cut_head(target: Path, offsets: Any, config: dict[str, Any]) -> Any:
     )
 
 
+def _is_whole(folder: Path) -> bool:
+    try:
+        return bool(read_config(folder)) and HEAD in tensor_shapes(folder / "model.safetensors")
+    except SglEagleError:
+        return False
+
+
 def builtin_drafter(target: Path) -> Path:
     """The folder of the whole checkpoint. torch is imported only to build it."""
     key = hashlib.sha256(str(target).encode())
     for file in sorted([*SHIPPED.iterdir(), *target.glob("*.safetensors")]):
         key.update(f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}".encode())
     folder = cache_dir() / "drafters" / key.hexdigest()[:16]
-    if not all((folder / file.name).is_file() for file in SHIPPED.iterdir()):
+    if not _is_whole(folder):
         from safetensors.torch import load_file
 
         from sgl_eagle.drafter.checkpoint import WEIGHTS, write_checkpoint

@@ -38,6 +38,7 @@ class Options:
     nnodes: int = 1
     depth: int | None = None
     topk: int | None = None
+    width: int | None = None
     served_model_name: str | None = None
     revision: str | None = None
     drafter_revision: str | None = None
@@ -106,6 +107,7 @@ def _observed() -> argparse.ArgumentParser:
     add("--nnodes", type=int, default=1)
     add("--speculative-num-steps", dest="depth", type=int)
     add("--speculative-eagle-topk", dest="topk", type=int)
+    add("--speculative-num-draft-tokens", dest="width", type=int)
     add("--speculative-draft-model-revision", dest="drafter_revision")
     for name in (
         "--device",

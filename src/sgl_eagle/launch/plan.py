@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
-from sgl_eagle.speculation.policy import DEFAULT_DEPTH
+from sgl_eagle.speculation.policy import draft_shape
 
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
+_CPU_ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    # Every process would warn of each GPU feature that it imports.
+    "PYTHONWARNINGS": "ignore:Only CUDA,ignore:Triton is not supported",
+}
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,10 @@ def _describe_speculation(options: Options, algorithm: str | None, drafter: str 
     parts = [algorithm]
     if drafter is not None:
         parts.append("the built-in drafter" if drafter == BUILTIN_DRAFTER else f"drafter {drafter}")
-    if options.depth is not None or not any(
-        flag.startswith(("--speculative-adaptive", "--speculative-num-d")) for flag in options.rest
-    ):
-        depth = DEFAULT_DEPTH if options.depth is None else options.depth
-        parts += [f"depth {depth}"] if algorithm.startswith("EAGLE") else []
+    if "--speculative-adaptive" in options.rest:
+        parts.append("SGLang's adaptive depth")
+    elif algorithm.startswith("EAGLE"):
+        parts.append(f"depth {draft_shape(options.depth, options.topk, options.width)[0]}")
     if (options.topk or 1) > 1:
         parts.append(f"a tree of top-{options.topk}")
     if options.threshold is not None:
@@ -108,7 +112,7 @@ def make_plan(options: Options, hardware: Hardware) -> Plan:
         model=model,
         drafter=drafter,
         flags=(*flags, *options.rest),
-        environment={"SGLANG_USE_CPU_ENGINE": "1"} if on_cpu else {},
+        environment=dict(_CPU_ENVIRONMENT) if on_cpu else {},
         decisions={
             "model": model,
             "device": device,

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -104,6 +105,8 @@ class Server:
         )
         try:
             opener.open(f"{self.url}/ready", timeout=5).close()
+        except urllib.error.HTTPError as error:
+            return error.code == 404  # A node other than the first serves only a health route.
         except OSError:
             return False
         return True

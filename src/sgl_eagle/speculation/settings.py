@@ -9,7 +9,7 @@ from typing import IO, Any
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from sgl_eagle.speculation.policy import DEFAULT_DEPTH, ThresholdPolicy
+from sgl_eagle.speculation.policy import ThresholdPolicy, draft_shape
 
 logger = logging.getLogger(__name__)
 
@@ -62,17 +62,16 @@ def resolve_speculation(server_args: Any) -> None:
 def _resolve_shape(server_args: Any) -> None:
     """Any of depth, branching and width may be left out; SGLang wants all three or none."""
     given = resolving_view(server_args)
-    depth, topk = given.speculative_num_steps, given.speculative_eagle_topk
-    width = given.speculative_num_draft_tokens
-    topk = 1 if topk is None else topk
-    if depth is None:
-        depth = width - 1 if topk == 1 and width is not None else DEFAULT_DEPTH
+    depth, topk, width = draft_shape(
+        given.speculative_num_steps,
+        given.speculative_eagle_topk,
+        given.speculative_num_draft_tokens,
+    )
     if depth < 1 or topk < 1:
         raise ValueError(
             f"--speculative-num-steps and --speculative-eagle-topk must be at least 1, not {depth} "
             f"and {topk}. To serve without drafting, use --speculation off."
         )
-    width = depth * topk + 1 if width is None else width
     most = 1 + topk + (depth - 1) * topk**2
     if topk > 1 and not depth < width <= most:
         raise ValueError(
