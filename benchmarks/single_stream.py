@@ -90,7 +90,7 @@ def summary(on: Arm, off: Arm) -> dict[str, Any]:
         "tokens_per_second_on": round(tokens[0].sum() / seconds[0].sum(), 1),
         "tokens_per_second_off": round(tokens[1].sum() / seconds[1].sum(), 1),
         "start_seconds": round(on.start_seconds, 1),
-        "resident_gb": round(on.memory_gb("rss"), 2),
+        "rss_gb": round(on.memory_gb("rss"), 2),
     }
 
 

@@ -63,6 +63,13 @@ def test_a_file_that_is_not_ours_to_extend_is_left_alone(tmp_path, content, mess
     assert (tmp_path / "c").read_bytes() == content
 
 
+def test_a_corpus_with_no_sample_yet_takes_new_settings(tmp_path):
+    with CorpusWriter(tmp_path / "c", {"model": "mistyped"}):
+        pass
+    fill(tmp_path / "c")
+    assert (tmp_path / "c").read_bytes() == CORPUS
+
+
 def test_two_runs_cannot_write_one_output(tmp_path):
     with exclusive(tmp_path / "c"), pytest.raises(SglEagleError, match="another run"):
         exclusive(tmp_path / "c").__enter__()

@@ -48,12 +48,6 @@ def test_the_target_writes_distinct_prompts_in_its_chat_template(work, reference
     assert all(sample.truncated == (len(sample.response_ids) == 40) for sample in samples)
 
 
-@torch.no_grad()
-def hidden_states(reference, tokens, layers):
-    states = reference.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    return torch.cat([states[layer + 1][0] for layer in layers], -1), states[-1][0]
-
-
 def test_hidden_states_equal_transformers_across_prefill_chunks(work, reference):
     layers = read_manifest(work / "states")["layers"]
     samples = {sample.id: sample for sample in read_samples(work / "corpus.jsonl")}
@@ -61,7 +55,7 @@ def test_hidden_states_equal_transformers_across_prefill_chunks(work, reference)
     assert sorted(entry.id for entry in entries) == sorted(samples)
     for entry in entries:
         assert entry.length > 64
-        expected = hidden_states(reference, samples[entry.id].token_ids, layers)
+        expected = reference.hidden_states(samples[entry.id].token_ids, layers)
         for name, rows in zip(("layers", "final"), expected, strict=True):
             torch.testing.assert_close(entry.read(name).float(), rows, rtol=0.01, atol=0.01)
 
@@ -82,7 +76,7 @@ def predicted_runs(folder, reference, prompt, output):
     network = Drafter(config)
     network.load_state_dict(tensors)
     tokens = prompt + output
-    layers, _ = hidden_states(reference, tokens, read_manifest(folder.parent / "states")["layers"])
+    layers, _ = reference.hidden_states(tokens, read_manifest(folder.parent / "states")["layers"])
     embeddings = reference.model.get_input_embeddings()(torch.tensor([tokens]))
     best = [(x[0] @ head.T).argmax(-1) for x in network.unroll(layers[None], embeddings, DEPTH)]
     drafts = [ids + offsets[ids] for ids in best]

@@ -5,12 +5,14 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from support import tiny
 from support.reference import Reference
 from support.servers import accepted, at_once, launch, serve, sgl_eagle
 
 LOGPROBS = {"return_logprob": True}
+HIDDEN_STATES = {"return_hidden_states": True}
 SAMPLINGS = [
     {"temperature": 3.0},
     {"temperature": 4.0, "top_p": 0.8},
@@ -89,7 +91,7 @@ def launcher(tmp_path_factory, tiny_llama):
         *(sys.executable, "-m", "sglang.launch_server", "--model-path", target),
         *("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", drafter),
         *("--speculative-num-steps", 4, "--speculative-disable-batch-threshold", 3),
-        *("--page-size", 16, "--chunked-prefill-size", 64),
+        *("--page-size", 16, "--chunked-prefill-size", 64, "--enable-return-hidden-states"),
         *("--max-total-tokens", 600, "--schedule-conservativeness", 0.1),
     ]
     folder = tmp_path_factory.mktemp("launcher")
@@ -116,13 +118,28 @@ def test_chunked_prefill_and_prefix_hits(launcher, tiny_llama):
     assert reply["meta_info"]["cached_tokens"] >= 144
 
 
+def assert_one_hidden_state_per_token(reference, prompt, reply):
+    prefill, *decoded = reply["meta_info"]["hidden_states"]
+    layers, _ = reference.hidden_states(prompt + reply["output_ids"][:-1], tiny.LAYERS)
+    assert len(prefill) == len(prompt)
+    torch.testing.assert_close(torch.tensor(prefill + decoded), layers, rtol=1e-3, atol=1e-2)
+
+
+def test_hidden_states_survive_chunking_and_a_cached_prefix(launcher, tiny_llama):
+    reference, prompt = Reference(tiny_llama[0]), [3 + n * 11 % 250 for n in range(121)]
+    for _ in range(2):
+        reply = launcher.generate(prompt, 8, HIDDEN_STATES)
+        assert_one_hidden_state_per_token(reference, prompt, reply)
+
+
 def test_retraction(launcher, tiny_llama):
     def arrive(delay, prompt):
         time.sleep(delay)
-        return launcher.generate(prompt, 200)
+        return launcher.generate(prompt, 200, HIDDEN_STATES)
 
     reference, prompts = Reference(tiny_llama[0]), tiny.prompts(8, seed=1)
     replies = at_once([partial(arrive, 0.05 * n, p) for n, p in enumerate(prompts)])
     for prompt, reply in zip(prompts, replies, strict=True):
         reference.assert_greedy(prompt, reply)
+        assert_one_hidden_state_per_token(reference, prompt, reply)
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0

@@ -22,6 +22,12 @@ class Reference:
             0
         ]
 
+    @torch.no_grad()
+    def hidden_states(self, tokens, layers):
+        """The outputs of `layers` side by side, and what the head reads."""
+        states = self.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        return torch.cat([states[layer + 1][0] for layer in layers], -1), states[-1][0]
+
     def assert_greedy(self, prompt, reply):
         """Every token is the best one, or ties with it to within float32's rounding."""
         output = reply["output_ids"]

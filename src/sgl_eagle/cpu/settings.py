@@ -10,7 +10,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 logger = logging.getLogger(__name__)
 
 # SGLang would fill most of the machine's memory with KV cache. --max-total-tokens overrides this.
-KV_BYTES = 1 << 30
+KV_BYTES = 768 << 20
 KV_TOKENS = range(8192, 65536 + 1)
 
 

@@ -73,7 +73,8 @@ class CorpusWriter:
 
     def __enter__(self) -> Self:
         path = self._path
-        if not path.exists() or path.stat().st_size == 0:
+        # A run that failed before its first sample does not fix the settings.
+        if not path.exists() or path.stat().st_size == 0 or not any(read_samples(path)):
             path.write_text(json.dumps(self._header) + "\n")
         check_same_settings(read_header(path), self._header, path)
         self._file = path.open("r+b")

@@ -9,9 +9,9 @@ from safetensors.torch import load
 
 from sgl_eagle.client import Client, for_each
 from sgl_eagle.console import progress
+from sgl_eagle.drafter.capture import SPOOL_VARIABLE, spool_file
 from sgl_eagle.drafter.corpus import Sample, read_header, read_samples
 from sgl_eagle.drafter.formats import exclusive
-from sgl_eagle.drafter.spool import SPOOL_VARIABLE, spool_file
 from sgl_eagle.drafter.states import StatesWriter, read_entries
 from sgl_eagle.drafter.target import serve_target, target_model
 from sgl_eagle.errors import SglEagleError
@@ -39,7 +39,10 @@ async def _capture(client: Client, sample: Sample, spool: Path, writer: StatesWr
         "return_hidden_states": True,
         "sampling_params": {"max_new_tokens": 1, "temperature": 0},
     }
-    await client.post("/generate", body)
+    try:
+        await client.post("/generate", body)
+    except SglEagleError as error:
+        raise SglEagleError(f"sample {sample.id}: {error}") from None
     file = spool_file(spool, name)
     states = load(file.read_bytes())
     file.unlink()
@@ -91,8 +94,7 @@ def extract(corpus: Path, target: Options, out: Path) -> None:
             "--enable-return-aux-hidden-states",
             "--return-aux-hidden-state-layer-ids",
             *map(str, layers),
-            # A cached prefix has no hidden states, and overlap reuses their buffer a step later.
-            "--disable-radix-cache",
+            # Under overlap, the next step can overwrite the states before they are copied.
             "--disable-overlap-schedule",
         )
         try:

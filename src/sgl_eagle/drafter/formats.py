@@ -28,7 +28,7 @@ def check_stamp(text: bytes, path: Path, name: str, version: int, made_by: str) 
         )
     if header.get("version") not in range(1, version + 1):
         raise SglEagleError(
-            f"{path} has format version {header.get('version')}, and this release reads up to "
+            f"{path} has format version {header.get('version')!r}, and this release reads up to "
             f"{version}. Upgrade sgl-eagle."
         )
     return header
