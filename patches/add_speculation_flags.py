@@ -3,7 +3,7 @@
 from sgl_eagle.patching import Append, InsertBefore, Patch, ReplaceExpression
 
 PATCH = Patch(
-    purpose="Add --speculative-disable-batch-threshold, --eagle-worker and --eagle-kernels",
+    purpose="Add --speculative-disable-batch-threshold and the --eagle-* flags",
     versions="==1.0.1",
     upstream="not submitted; upstream's --speculative-adaptive needs a table written by hand",
     edits=(
@@ -14,6 +14,14 @@ PATCH = Patch(
                 speculative_disable_batch_threshold: A[
                     Optional[int],
                     "Do not draft for a decode batch of more than this many requests.",
+                ] = None
+                eagle_speculation: A[
+                    Optional[str],
+                    Arg(
+                        help="auto picks the fastest depth from 0 to --speculative-num-steps as "
+                        "it serves; on keeps that depth. Default: auto where depth can change.",
+                        choices=["auto", "on"],
+                    ),
                 ] = None
                 eagle_worker: A[
                     Literal["sgl-eagle", "stock"],

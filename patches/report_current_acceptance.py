@@ -3,9 +3,10 @@
 from sgl_eagle.patching import InsertAfter, Patch, ReplaceExpression
 
 REPORTER = "srt/managers/scheduler_components/metrics_reporter.py"
+STATE = "srt/managers/scheduler_components/internal_state.py"
 
 PATCH = Patch(
-    purpose="Keep acceptance in /metrics and /server_info current, and count drafts",
+    purpose="Keep acceptance in /metrics and /server_info current, and count rounds",
     versions="==1.0.1",
     upstream="not submitted",
     edits=(
@@ -28,8 +29,14 @@ PATCH = Patch(
             anchor="self.metrics_reporter.update_spec_metrics(...)",
             code="self.metrics_reporter.acceptance.record(batch_size, result)",
         ),
+        InsertAfter(
+            file=STATE,
+            scope="SchedulerInternalStateController._add_speculative",
+            anchor="accept_length = self._average_accept_length()",
+            code='state["speculation"] = scheduler.metrics_reporter.acceptance.tally.summary()',
+        ),
         ReplaceExpression(
-            file="srt/managers/scheduler_components/internal_state.py",
+            file=STATE,
             anchor="self._average_accept_length()",
             code="self.scheduler.metrics_reporter.acceptance.mean_length",
             count=2,

@@ -3,7 +3,16 @@
 Registering it as a platform worker would make SGLang turn runtime-state switching off.
 """
 
-from sgl_eagle.patching import InsertBefore, Patch, ReplaceStatement
+from sgl_eagle.patching import (
+    Append,
+    InsertAfter,
+    InsertBefore,
+    Patch,
+    ReplaceExpression,
+    ReplaceStatement,
+)
+
+WORKER = "srt/speculative/eagle_worker_v2.py"
 
 PATCH = Patch(
     purpose="Run sgl-eagle's worker for EAGLE and EAGLE-3, unless --eagle-worker is stock",
@@ -21,9 +30,30 @@ PATCH = Patch(
                     return EagleWorker
             """,
         ),
+        ReplaceExpression(
+            file=WORKER,
+            scope="EAGLEWorkerV2.__init__",
+            anchor="EagleDraftWorker",
+            code="self.draft_worker_class",
+        ),
+        Append(file=WORKER, scope="EAGLEWorkerV2", code="draft_worker_class = EagleDraftWorker"),
+        # Under overlap a result is read a round late, when the depth may have changed.
+        Append(
+            file="srt/managers/utils.py",
+            scope="GenerationBatchResult",
+            code="on_verified: Optional[object] = None",
+        ),
+        InsertAfter(
+            file="srt/managers/scheduler_components/batch_result_processor.py",
+            anchor="self.model_worker.on_verify_complete_cpu(...)",
+            code="""
+                if result.on_verified is not None:
+                    result.on_verified(result.num_correct_drafts_per_req_cpu)
+            """,
+        ),
         # A load that hovers at the threshold switches on every step.
         ReplaceStatement(
-            file="srt/speculative/eagle_worker_v2.py",
+            file=WORKER,
             scope="EAGLEWorkerV2.apply_runtime_state",
             anchor="log_info_on_rank0(...)",
             code='logger.debug("Draft depth is now %d", state.speculative_num_steps)',

@@ -90,7 +90,7 @@ def predicted_runs(folder, reference, prompt, output):
 
 def test_the_server_drafts_exactly_what_was_trained(work, reference, tiny_llama):
     prompt = next(read_samples(work / "corpus.jsonl")).prompt_ids
-    with serve(work, tiny_llama[0], "--drafter", work / "drafter") as server:
+    with serve(work, tiny_llama[0], "--drafter", work / "drafter", "--speculation=on") as server:
         output = server.generate(prompt, 200)["output_ids"]
         runs = predicted_runs(work / "drafter", reference, prompt, output)
         stats = server.generate(prompt, 1 + len(runs) + sum(runs))["meta_info"]

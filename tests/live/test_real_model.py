@@ -41,7 +41,9 @@ def _server(*flags):
 
 
 plain = _server("--speculation", "off")
-chain = _server("--speculative-disable-batch-threshold", THRESHOLD, "--enable-metrics")
+chain = _server(
+    "--speculation=on", "--speculative-disable-batch-threshold", THRESHOLD, "--enable-metrics"
+)
 tree = _server("--speculative-eagle-topk", 3, "--speculative-num-draft-tokens", 8)
 
 
@@ -72,7 +74,7 @@ def chat(server, question, **options):
 
 def test_says_what_it_decided_and_its_curl_example_works(chain):
     assert re.search(r"device: +CPU", chain.log)
-    assert re.search(r"speculation: +EAGLE3, the built-in drafter, depth 3", chain.log)
+    assert re.search(r"speculation: +EAGLE3, the built-in drafter, fixed depth 3", chain.log)
     assert "Traceback" not in chain.log
     _, url, _, header, _, body = shlex.split(re.search(r"^ +curl .*", chain.log, re.MULTILINE)[0])
     reply = chain.http.post(url, body, headers=dict([header.split(": ")]))
@@ -324,7 +326,7 @@ def test_acceptance_figures_are_current_after_one_short_request(chain, prompts):
 
 @pytest.mark.full
 def test_tp_2_pads_heads_that_do_not_divide(tmp_path, chain, reference, prompts):
-    with serve(tmp_path, "--tp-size", 2) as server:
+    with serve(tmp_path, "--tp-size", 2, "--speculation=on") as server:
         reply = server.generate(prompts[0], 48, {"return_logprob": True})
     reference.assert_greedy(prompts[0], reply)
     assert accepted([reply]) == accepted([chain.generate(prompts[0], 48)]) > 0

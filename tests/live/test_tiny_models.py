@@ -3,6 +3,7 @@
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support import tiny
 from support.reference import Reference
 from support.servers import accepted, at_once, launch, serve, sgl_eagle
 
+PROBE = Path(tiny.__file__).with_name("probe")
 LOGPROBS = {"return_logprob": True}
 HIDDEN_STATES = {"return_hidden_states": True}
 SAMPLINGS = [
@@ -40,23 +42,70 @@ def assert_matches_transformers(server, target):
     assert accepted(replies) > 0
 
 
-def test_llama_at_tp_2_with_the_threshold(tmp_path, tiny_llama):
-    target, drafter = tiny_llama
-    flags = ["--tp-size", 2, "--speculative-disable-batch-threshold", 2]
-    with serve(tmp_path, target, "--drafter", drafter, *flags) as server:
-        assert sum("scheduler" in "".join(p.cmdline()) for p in server.processes()) == 2
-        assert_matches_transformers(server, target)
+@pytest.fixture(scope="module", params=["llama-tp2", "deepseek"])
+def switching(request, tmp_path_factory, tiny_llama):
+    """A server that tunes its depth under a threshold, by clocks that differ between ranks."""
+    folder = tmp_path_factory.mktemp("switching")
+    ranks = 2 if request.param == "llama-tp2" else 1
+    target, drafter = tiny_llama if ranks == 2 else tiny.deepseek(folder)
+    flags = ["--drafter", drafter, "--tp-size", ranks, "--speculative-disable-batch-threshold", 2]
+    probe = {"PYTHONPATH": str(PROBE), "PROBE_FOLDER": str(folder)}
+    with serve(folder, target, *flags, "--enable-metrics", env=probe) as server:
+        assert sum("scheduler" in "".join(p.cmdline()) for p in server.processes()) == ranks
+        yield server, target, folder
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        pytest.param(["--speculative-disable-batch-threshold", 2], id="chain"),
-        pytest.param(["--speculative-eagle-topk", 2, "--tp", 2], id="tree", marks=pytest.mark.full),
-    ],
-)
-def test_deepseek_v3_with_an_mla_drafter(tmp_path, flags):
+def test_matches_transformers_while_the_depth_tunes_itself(switching):
+    server, target, _ = switching
+    assert_matches_transformers(server, target)
+    server.generate([5, 6, 7], 300, ignore_eos=True)
+    counts = server.info()["internal_states"][0]["speculation"]
+    assert counts["depth"] > 0  # The first rank's clock decides.
+    assert counts["switches"] == server.metric("sgl_eagle:depth_switches_total") > 2
+    assert sum(counts["rounds_by_depth"].values()) == server.metric("sgl_eagle:rounds_total")
+    for kind in ("proposed", "accepted"):
+        by_position = server.metric(f"sgl_eagle:{kind}_by_position_total")
+        assert sum(counts[f"{kind}_by_position"]) == by_position > 0
+        assert server.metric(f"sgl_eagle:{kind}_drafts_total") == by_position
+    assert server.metric("sgl_eagle:depth") == counts["depth"]
+    assert "depth is now" not in server.log
+
+
+def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):
+    server, _, folder = switching
+
+    def passes(name):
+        return [torch.load(file) for file in sorted(folder.glob(f"{name}.*.pt"))]
+
+    def by_the_whole_drafter(tokens):
+        server.flush()
+        name = f"probe-whole-{len(tokens)}"
+        server.generate(tokens, 1, {"rid": name})
+        return passes(name)[0]
+
+    # The other two end early, which takes the batch below the threshold.
+    prompts = [[3 + (n * step) % 250 for n in range(50)] for step in (7, 11, 13)]
+    sampling = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in (80, 30, 30)]
+    body = {"input_ids": prompts, "sampling_params": sampling, "rid": ["probe", "b", "c"]}
+    tokens = prompts[0] + server.post("/generate", body).json()[0]["output_ids"]
+    prefill, *rounds = passes("probe")
+    assert sum(each["kv_only"] for each in rounds) >= 10
+    resumed = next(
+        before
+        for off, before, after in zip(rounds, rounds[1:], rounds[2:], strict=False)
+        if off["kv_only"] and after["depth"]
+    )
+    for state in (prefill, resumed):
+        expected = by_the_whole_drafter(tokens[: state["length"]])
+        for part in ("cache", "draft"):
+            torch.testing.assert_close(state[part], expected[part], rtol=1e-3, atol=1e-3)
+    assert "run the whole drafter" not in server.log
+
+
+@pytest.mark.full
+def test_deepseek_v3_with_a_tree_at_tp_2(tmp_path):
     target, drafter = tiny.deepseek(tmp_path)
+    flags = ["--speculative-eagle-topk", 2, "--tp", 2]
     with serve(tmp_path, target, "--drafter", drafter, *flags) as server:
         assert_matches_transformers(server, target)
 
@@ -67,6 +116,7 @@ def test_the_triton_kernel_samples_in_the_live_server(tmp_path, tiny_llama):
     with serve(tmp_path, target, *flags, env={"TRITON_INTERPRET": "1"}) as server:
         assert_matches_transformers(server, target)
         assert "Sampling with the triton kernel" in server.log
+        assert "fixed depth: it cannot tune itself with draft trees" in server.log
 
 
 def test_the_stock_worker_serves_and_owns_up_to_being_greedy(tmp_path, tiny_llama):
@@ -91,6 +141,7 @@ def launcher(tmp_path_factory, tiny_llama):
         *(sys.executable, "-m", "sglang.launch_server", "--model-path", target),
         *("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", drafter),
         *("--speculative-num-steps", 4, "--speculative-disable-batch-threshold", 3),
+        *("--eagle-speculation", "on"),
         *("--page-size", 16, "--chunked-prefill-size", 64, "--enable-return-hidden-states"),
         *("--max-total-tokens", 600, "--schedule-conservativeness", 0.1),
     ]

@@ -1,29 +1,114 @@
+"""The depth policy, simulated on cost curves shaped like those of real machines."""
+
+import math
 import random
 
+import numpy as np
 import pytest
 
-from sgl_eagle.speculation.policy import ThresholdPolicy
+from support.simulation import Simulation, tokens_per_round
+
+GOOD = [0.75, 0.7, 0.65, 0.6, 0.6, 0.6, 0.6]
+FAIR = [0.48, 0.45, 0.45]
+USELESS = [0.0, 0.0, 0.0]
+BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
+LONG = 21_000
 
 
-def test_only_a_batch_larger_than_the_threshold_is_not_drafted():
-    policy = ThresholdPolicy(depth=4, threshold=3)
-    assert [policy.get_steps_for_batch(size) for size in range(1, 6)] == [4, 4, 4, 0, 0]
-    assert ThresholdPolicy(depth=4, threshold=0).get_steps_for_batch(1) == 0
+def kimi(batch, context, depth):
+    """Gives the speedups at depth 3 that were published for Kimi-K2.6 on 8x RTX PRO 6000.
+
+    They are 1.23, 1.48 and 0.94 at 1, 16 and 128 requests, and 0.89 at 32 with a long context
+    (local-inference-lab/rtx6kpro). The rest is interpolated. The first draft costs the most.
+    """
+    speedup = np.interp(math.log2(batch), [0, 4, 7], [1.23, 1.48, 0.94])
+    speedup *= (0.89 / 1.3) ** (context / LONG)
+    extra = tokens_per_round(GOOD, 3) / speedup - 1
+    return 0.012 * batch**0.5 * (1 + extra * (depth / 3) ** 0.8)
 
 
-def test_without_graphs_no_depth_asks_for_any():
-    policy = ThresholdPolicy(depth=3, threshold=8)
-    policy.set_cuda_graph_bs(None)
-    assert [policy.cuda_graph_bs_for_step(step) for step in policy.candidate_steps] == [None, None]
+def dense_gpu(batch, context, depth):
+    """Bound by memory up to 160 rows, and by arithmetic above."""
+    return 0.008 * max(1, batch * (depth + 1) / 160) + 0.0005 * depth + 2e-8 * batch * context
 
 
-@pytest.mark.parametrize("seed", range(50))
-def test_every_batch_finds_the_graph_that_it_would_have_without_a_threshold(seed):
-    rng = random.Random(seed)
-    sizes = rng.sample(range(1, 40), rng.randint(1, 8))
-    policy = ThresholdPolicy(depth=rng.randint(1, 7), threshold=rng.randint(0, 45))
-    policy.set_cuda_graph_bs(sizes)
-    assert all(policy.cuda_graph_bs_for_step(step) for step in policy.candidate_steps)
-    for batch in range(1, max(sizes) + 1):
-        captured = policy.cuda_graph_bs_for_step(policy.get_steps_for_batch(batch))
-        assert min(s for s in captured if s >= batch) == min(s for s in sizes if s >= batch)
+def launch_bound_gpu(batch, context, depth):
+    """Drafting at all costs so much that depth 1 loses to both depth 0 and depth 3."""
+    return 0.004 * (1 + (0.85 + (0.03 + batch / 300) * depth if depth else 0))
+
+
+def cpu(batch, context, depth):
+    return 0.030 + 0.0017 * batch * (depth + 1) + 0.0015 * batch + 0.002 * depth
+
+
+MACHINES = {
+    "kimi": (kimi, GOOD, 0.02),
+    "dense": (dense_gpu, GOOD, 0.02),
+    "launch-bound": (launch_bound_gpu, GOOD, 0.03),
+    "cpu": (cpu, FAIR, 0.08),
+}
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay):
+    """From a cold start, and with every trial counted."""
+    cost, chances, noise = MACHINES[machine]
+    simulation = Simulation(cost, noise=noise, delay=delay, seed=delay)
+    for batch in random.Random(delay).sample(BATCHES, len(BATCHES)):
+        assert simulation.run([batch] * 1000, chances).share_of_best > 0.97, batch
+
+
+def test_the_crossover_moves_with_the_context_length():
+    simulation = Simulation(kimi)
+    for context, drafts in [(300, True), (2 * LONG, False), (300, True)]:
+        outcome = simulation.run([32] * 1000, GOOD, context)
+        assert outcome.share_of_best > 0.97
+        assert (outcome.depths[0] < 100) if drafts else (outcome.depths[0] > 900)
+    assert simulation.run([32] * 1000, GOOD, LONG).share_of_best > 0.97
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_load_that_keeps_moving(machine):
+    cost, chances, noise = MACHINES[machine]
+    rng, batches = random.Random(0), [1]
+    for step in range(6000):
+        wanted = 1 + 60 * (1 - math.cos(step / 480))
+        change = rng.choice([-1, 1, np.sign(wanted - batches[-1])]) * (rng.random() < 0.4)
+        batches.append(max(1, batches[-1] + int(change)))
+    assert Simulation(cost, noise=noise).run(batches, chances).share_of_best > 0.97
+
+
+@pytest.mark.parametrize("batch", [1, 8, 64])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_backs_off_from_a_useless_drafter_and_comes_back(machine, batch):
+    cost, chances, noise = MACHINES[machine]
+    simulation = Simulation(cost, noise=noise)
+    assert simulation.run([batch] * 1500, USELESS).share_of_best > 0.97
+    assert simulation.run([batch] * 1500, USELESS).share_of_best > 0.99
+    simulation.run([batch] * 1500, chances)
+    assert simulation.run([batch] * 1500, chances).share_of_best > 0.97
+    simulation.run([batch] * 1000, USELESS)
+    assert simulation.run([batch] * 1000, USELESS).share_of_best > 0.97
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tie_does_not_flap(seed):
+    def tie(batch, context, depth):
+        return tokens_per_round(FAIR, depth)
+
+    simulation = Simulation(tie, noise=0.08, seed=seed)
+    simulation.run([4] * 1000, FAIR)
+    assert simulation.run([4] * 4000, FAIR).switches < 4000 / 20
+
+
+def test_a_higher_limit_is_used():
+    outcome = Simulation(dense_gpu, deepest=7).run([1] * 2000, [0.9] * 7)
+    assert outcome.depths.most_common(1)[0][0] > 5
+    assert outcome.share_of_best > 0.97
+
+
+def test_the_threshold_caps_it():
+    simulation = Simulation(kimi, threshold=13)
+    assert simulation.run([13] * 300, GOOD).depths[0] < 30
+    assert set(simulation.run([14] * 300, GOOD).depths) == {0}

@@ -42,11 +42,24 @@ SHAPES = {
     f"--speculative-num-steps 6 {THRESHOLD} 0": (6, 1, 7),
     "--speculative-adaptive --eagle-worker stock": (3, 1, 4),
 }
+# The mode that results, and the depths that get a runtime state.
+MODES = {
+    "--log-level info": ("auto", [0, 1, 2, 3]),
+    "--eagle-speculation auto --speculative-num-steps 4": ("auto", [0, 1, 2, 3, 4]),
+    "--eagle-speculation on": ("on", None),
+    f"--eagle-speculation on {THRESHOLD} 8": ("on", [0, 3]),
+    "--speculative-eagle-topk 2": (None, None),
+    "--tp-size 2 --attn-dp-size 2": (None, None),
+    "--eagle-worker stock": (None, None),
+}
 REFUSALS = {
     f"{THRESHOLD} 4 --speculative-eagle-topk 2": "draft trees",
     f"{THRESHOLD} 4 --tp-size 2 --attn-dp-size 2": "attention DP",
     f"{THRESHOLD} 4 --eagle-worker stock": "--worker stock",
     f"{THRESHOLD} 4 --speculative-adaptive": "--speculative-adaptive",
+    "--eagle-speculation auto --speculative-eagle-topk 2": "auto would have no effect with draft",
+    "--eagle-speculation auto --tp-size 2 --attn-dp-size 2": "attention DP",
+    "--eagle-speculation auto --enable-lora": "LoRA",
     f"{THRESHOLD} -1": "cannot be -1",
     "--speculative-num-steps 0": "at least 1",
     "--speculative-eagle-topk 2 --speculative-num-draft-tokens 40": "needs 4 to 11",
@@ -64,7 +77,7 @@ def sglang(tiny_llama):
     """SGLang's flags, and what each case resolves to. One process serves all: importing is slow."""
     target, drafter = map(str, tiny_llama)
     base = ["--model-path", target, "--speculative-draft-model-path", drafter]
-    cases = [*SHAPES, *REFUSALS]
+    cases = [*SHAPES, *MODES, *REFUSALS]
     lines = [[*base, "--speculative-algorithm", "EAGLE3", *case.split()] for case in cases]
     result = subprocess.run(
         [sys.executable, "-c", RESOLVE, json.dumps(lines)],
@@ -83,7 +96,16 @@ def test_what_is_left_out_gets_a_default(sglang, case):
     names = ("num_steps", "eagle_topk", "num_draft_tokens")
     assert tuple(resolved[f"speculative_{name}"] for name in names) == SHAPES[case]
     assert resolved["max_running_requests"] is None
-    assert resolved["speculative_adaptive"] == (THRESHOLD in case or "adaptive" in case)
+
+
+@pytest.mark.parametrize("case", MODES)
+def test_the_depth_tunes_itself_wherever_it_can(sglang, case):
+    resolved, (mode, depths) = sglang[1][case], MODES[case]
+    assert resolved["eagle_speculation"] == mode
+    assert resolved["speculative_adaptive"] == (depths is not None)
+    if depths:
+        table = json.loads(resolved["speculative_adaptive_config"])
+        assert table == {"1": {"candidate_steps": depths}}
 
 
 @pytest.mark.parametrize("case", REFUSALS)

@@ -71,7 +71,12 @@ def _consumed() -> argparse.ArgumentParser:
         metavar="PATH",
         help=f"an EAGLE-3 drafter: a folder, a Hugging Face id or '{BUILTIN_DRAFTER}'",
     )
-    add("--speculation", choices=["on", "off"], help="default: on if there is a drafter")
+    add(
+        "--speculation",
+        "--eagle-speculation",
+        choices=["auto", "on", "off"],
+        help="auto tunes the depth as it serves; on keeps it fixed (default: auto, with a drafter)",
+    )
     add("--speculative-algorithm", dest="algorithm", metavar="NAME", help="default: EAGLE3")
     add(
         "--speculative-disable-batch-threshold",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
-from sgl_eagle.speculation.policy import draft_shape
+from sgl_eagle.speculation.depths import draft_shape
 
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
 _CPU_ENVIRONMENT = {
@@ -64,7 +64,7 @@ def _drafter(options: Options, model: str) -> tuple[str | None, str | None]:
     if model == DEFAULT_MODEL:
         return algorithm, BUILTIN_DRAFTER
     for flag, given in (
-        ("--speculation on", options.speculation),
+        (f"--speculation {options.speculation}", options.speculation),
         ("--speculative-algorithm EAGLE3", options.algorithm),
         ("--speculative-disable-batch-threshold", options.threshold),
     ):
@@ -82,7 +82,11 @@ def _describe_speculation(options: Options, algorithm: str | None, drafter: str 
     if "--speculative-adaptive" in options.rest:
         parts.append("SGLang's adaptive depth")
     elif algorithm.startswith("EAGLE"):
-        parts.append(f"depth {draft_shape(options.depth, options.topk, options.width)[0]}")
+        depth, topk, _ = draft_shape(options.depth, options.topk, options.width)
+        # SGLang's log says so if one of its own settings fixes the depth after all.
+        tunes = algorithm == "EAGLE3" and topk == 1 and options.worker != "stock"
+        auto = options.speculation == "auto" or (options.speculation is None and tunes)
+        parts.append(f"the fastest depth from 0 to {depth}" if auto else f"fixed depth {depth}")
     if (options.topk or 1) > 1:
         parts.append(f"a tree of top-{options.topk}")
     if options.threshold is not None:
@@ -102,6 +106,7 @@ def make_plan(options: Options, hardware: Hardware) -> Plan:
         "--port": options.port,
         "--speculative-algorithm": algorithm,
         "--speculative-disable-batch-threshold": options.threshold if algorithm else None,
+        "--eagle-speculation": options.speculation if algorithm else None,
         "--eagle-worker": options.worker,
         "--eagle-kernels": options.kernels,
     }

@@ -1,48 +1,120 @@
-"""How deep to draft. Implements SGLang's `AdaptiveSpecPolicy` protocol and imports none of it."""
+"""`--speculation auto`: the depth with the most tokens per second, from live measurements.
 
+Each band of load has a current depth. Another depth is tried for a few rounds only if it might be
+better, and only as far as the band's budget allows. Measurements may arrive any number of rounds
+late, as long as they arrive in order.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
-DEFAULT_DEPTH = 3
+from sgl_eagle.speculation.depths import Load
+from sgl_eagle.speculation.estimates import Acceptance, Costs
 
-
-def draft_shape(depth: int | None, topk: int | None, width: int | None) -> tuple[int, int, int]:
-    """Steps, branches per step and tokens verified per round, with defaults for those left out."""
-    topk = 1 if topk is None else topk
-    if depth is None:
-        depth = width - 1 if topk == 1 and width is not None else DEFAULT_DEPTH
-    return depth, topk, depth * topk + 1 if width is None else width
+HOLD_ROUNDS = 8
+# The median of three drops the first round's one-off costs.
+TRIAL_ROUNDS = 3
+# A depth must be this much faster to take over.
+MARGIN = 0.015
+# The share of time that trials may lose. A band starts with, and can save up, a few rounds' worth.
+BUDGET = 0.005
+SAVINGS = 1.5
+# Each trial is charged at least this many rounds, which keeps trials of a near tie rare.
+LEAST_CHARGE = 0.25
+OPTIMISM = 1.5  # in standard deviations
 
 
 @dataclass
-class ThresholdPolicy:
-    """Draft at a fixed depth, except for a batch larger than the threshold.
-
-    The choice depends on the batch size alone, so tensor-parallel ranks always agree.
-    """
-
+class _Band:
+    costs: Costs
     depth: int
-    threshold: int
-    graph_sizes: list[int] | None = None
+    credit: float = SAVINGS  # in rounds at `depth`
 
-    @property
-    def candidate_steps(self) -> list[int]:
-        return [0, self.depth]
 
-    def get_steps_for_batch(self, batch_size: int) -> int:
-        return self.depth if batch_size <= self.threshold else 0
+class AutoPolicy:
+    def __init__(self, deepest: int) -> None:
+        self._deepest = deepest
+        self._bands: dict[Load, _Band] = {}
+        self._acceptance: dict[int, Acceptance] = {}  # by band of context
+        self._rounds_since_decision = 0
+        self._last_decision: tuple[Load, int] | None = None
+        # The latest log times at one load and depth, and the depth and median of the run before.
+        self._run: deque[float] = deque(maxlen=5)
+        self._run_of: tuple[Load, int] | None = None
+        self._run_before: tuple[int, float] | None = None
+        self._jitter = 0.05  # between the log times of like rounds
 
-    def on_verify_complete(self, num_correct_drafts_per_req: list[int], batch_size: int) -> None:
-        """Acceptance has no say."""
+    def _band(self, load: Load) -> _Band:
+        def distance(other: Load) -> int:
+            return abs(other.batch - load.batch) + abs(other.context - load.context)
 
-    def set_cuda_graph_bs(self, cuda_graph_bs: list[int] | None) -> None:
-        self.graph_sizes = sorted(cuda_graph_bs) if cuda_graph_bs else None
+        if not self._bands:
+            self._bands[load] = _Band(Costs(self._deepest), self._deepest)
+            self._acceptance[load.context] = Acceptance(self._deepest)
+        elif load not in self._bands:
+            nearest = min(self._bands, key=distance)
+            known = self._bands[nearest]
+            self._bands[load] = _Band(known.costs.moved(distance(nearest)), known.depth)
+            if load.context not in self._acceptance:
+                self._acceptance[load.context] = self._acceptance[nearest.context].moved()
+        return self._bands[load]
 
-    def cuda_graph_bs_for_step(self, step: int) -> list[int] | None:
-        """The graphs that `step` can replay. A batch is padded up to the next captured size."""
-        sizes = self.graph_sizes
-        if sizes is None:
-            return None
-        if step == 0:
-            # SGLang cannot build a graph runner with no sizes.
-            return [size for size in sizes if size > self.threshold] or sizes[-1:]
-        return sizes[: sum(size < self.threshold for size in sizes) + 1]
+    def decide(self, load: Load) -> tuple[int, int]:
+        """A depth, and the rounds to keep it for unless the load changes."""
+        band = self._band(load)
+        self._settle_rounds()
+        speed = self._acceptance[load.context].log_tokens() - band.costs.mean
+        best = int(speed.argmax())
+        if speed[best] > speed[band.depth] + MARGIN:
+            band.depth = best
+        depth, rounds = band.depth, HOLD_ROUNDS
+        # A trial is measured against the rounds just before it.
+        if self._last_decision == (load, band.depth) and band.credit > 0:
+            depth = self._contender(load)
+        if depth != band.depth:
+            rounds = TRIAL_ROUNDS
+            length = math.exp(band.costs.mean[depth] - band.costs.mean[band.depth])
+            loss = 1 - math.exp(speed[depth] - speed[band.depth])
+            band.credit -= max(rounds * length * loss, LEAST_CHARGE)
+        self._last_decision = load, depth
+        return depth, rounds
+
+    def _settle_rounds(self) -> None:
+        rounds, self._rounds_since_decision = self._rounds_since_decision, 0
+        if self._last_decision is not None:
+            load, _ = self._last_decision
+            band = self._bands[load]
+            band.credit = min(band.credit + BUDGET * rounds, SAVINGS)
+            band.costs.age(rounds)
+            self._acceptance[load.context].age(rounds)
+
+    def _contender(self, load: Load) -> int:
+        """The depth that is fastest if its doubts turn out well, or else the current one."""
+        band, acceptance = self._bands[load], self._acceptance[load.context]
+        tokens = acceptance.log_tokens(OPTIMISM)
+        hope = tokens - band.costs.mean + OPTIMISM * band.costs.doubt(band.depth)
+        hope[band.depth] += MARGIN
+        return int(hope.argmax())
+
+    def record_acceptance(self, load: Load, depth: int, accepted: Sequence[int]) -> None:
+        self._acceptance[load.context].record(depth, accepted)
+
+    def record_time(self, load: Load, depth: int, seconds: float) -> None:
+        self._rounds_since_decision += 1
+        time, run = math.log(max(seconds, 1e-9)), self._run
+        if self._run_of == (load, depth):
+            self._jitter += (min(abs(time - run[-1]), 0.5) - self._jitter) / 32
+        else:
+            self._run_before = None
+            if self._run_of and self._run_of[0] == load and len(run) >= TRIAL_ROUNDS:
+                self._run_before = self._run_of[1], median(run)
+            self._run_of = load, depth
+            run.clear()
+        run.append(time)
+        if len(run) == TRIAL_ROUNDS and self._run_before is not None:
+            before, time_before = self._run_before
+            error = math.hypot(self._jitter, 0.01)
+            self._bands[load].costs.compare(before, depth, median(run) - time_before, error)

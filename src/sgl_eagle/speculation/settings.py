@@ -9,11 +9,12 @@ from typing import IO, Any
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
-from sgl_eagle.speculation.policy import ThresholdPolicy, draft_shape
+from sgl_eagle.speculation.depths import candidate_depths, draft_shape, graph_sizes
 
 logger = logging.getLogger(__name__)
 
 THRESHOLD = "--speculative-disable-batch-threshold"
+AUTO = "--speculation auto"
 
 # Settings that accept drafts by another rule than "equals the target's draw", with their defaults.
 _OTHER_ACCEPTANCE = {
@@ -55,8 +56,7 @@ def resolve_speculation(server_args: Any) -> None:
                     f"--{name.replace('_', '-')} changes which drafts are accepted, so outputs "
                     "would depend on speculation. Leave it out, or use --worker stock."
                 )
-    if given.speculative_disable_batch_threshold is not None:
-        _resolve_threshold(server_args)
+    _resolve_switching(server_args)
 
 
 def _resolve_shape(server_args: Any) -> None:
@@ -87,35 +87,60 @@ def _resolve_shape(server_args: Any) -> None:
     )
 
 
-def _resolve_threshold(server_args: Any) -> None:
+def _why_depth_is_fixed(server_args: Any) -> str | None:
     from sglang.srt.speculative.adaptive_spec_params import adaptive_unsupported_reason
 
     given = resolving_view(server_args)
-    threshold = given.speculative_disable_batch_threshold
-    if threshold < 0:
-        raise ValueError(f"{THRESHOLD} is a batch size, so it cannot be {threshold}.")
     if given.speculative_algorithm is None:
-        reason = "a server that does not speculate"
-    elif given.eagle_worker == "stock":
-        reason = "--worker stock"
-    elif given.speculative_adaptive:
-        reason = "--speculative-adaptive, which has its own table of batch sizes"
-    elif (given.speculative_eagle_topk or 1) > 1:
-        reason = f"draft trees (--speculative-eagle-topk {given.speculative_eagle_topk})"
-    elif given.pp_size > 1:
-        reason = f"pipeline parallelism (--pp-size {given.pp_size})"
-    elif unsupported := adaptive_unsupported_reason(server_args):
-        reason = f"these settings: {unsupported}"
-    else:
+        return "a server that does not speculate"
+    if given.eagle_worker == "stock":
+        return "--worker stock"
+    if given.speculative_adaptive:
+        return "--speculative-adaptive, which has its own table of batch sizes"
+    if (given.speculative_eagle_topk or 1) > 1:
+        return f"draft trees (--speculative-eagle-topk {given.speculative_eagle_topk})"
+    if given.pp_size > 1:
+        return f"pipeline parallelism (--pp-size {given.pp_size})"
+    if given.enable_lora or (given.lora_paths and given.enable_lora is None):
+        return "LoRA adapters"
+    if given.enable_hisparse:
+        return "--enable-hisparse"
+    if unsupported := adaptive_unsupported_reason(server_args):
+        return f"these settings: {unsupported}"
+    return None
+
+
+def _resolve_switching(server_args: Any) -> None:
+    given = resolving_view(server_args)
+    mode, threshold = given.eagle_speculation, given.speculative_disable_batch_threshold
+    if threshold is not None and threshold < 0:
+        raise ValueError(f"{THRESHOLD} is a batch size, so it cannot be {threshold}.")
+    if reason := _why_depth_is_fixed(server_args):
+        for flag, asked in ((THRESHOLD, threshold is not None), (AUTO, mode == "auto")):
+            if asked:
+                raise ValueError(f"{flag} would have no effect with {reason}. Drop one of the two.")
+        if mode is None and uses_our_worker(given) and not given.speculative_adaptive:
+            logger.warning("Drafting at a fixed depth: it cannot tune itself with %s.", reason)
+        return
+    # Some models' own drafters (EAGLE, NEXTN) have backends that are built for one depth.
+    mode = mode or ("auto" if given.speculative_algorithm == "EAGLE3" else "on")
+    declare_resolution(server_args, __name__, eagle_speculation=mode)
+    if mode == "auto" or threshold is not None:
         # SGLang sizes its buffers from the adaptive table's depths, and keys on the flag to turn
         # off whatever cannot follow a switch. The table's own policy is never asked.
-        depths = ThresholdPolicy(given.speculative_num_steps, threshold).candidate_steps
+        depths = candidate_depths(given.speculative_num_steps, mode == "auto")
         table = json.dumps({"1": {"candidate_steps": depths}})
         declare_resolution(
             server_args, __name__, speculative_adaptive=True, speculative_adaptive_config=table
         )
-        return
-    raise ValueError(f"{THRESHOLD} would have no effect with {reason}. Drop one of the two.")
+
+
+def trim_graph_sizes(sizes: list[int]) -> list[int]:
+    """SGLang's settings hold the depth whose graphs are being captured."""
+    from sglang.srt.runtime_context import get_spec
+
+    spec = get_spec()
+    return graph_sizes(sizes, spec.speculative_num_steps, spec.speculative_disable_batch_threshold)
 
 
 def open_adaptive_table(config: str) -> IO[str]:

@@ -1,0 +1,39 @@
+"""A batch above the threshold is never drafted, so its drafting graphs would only take memory.
+
+SGLang's runtime states take a list of sizes, but its graph runners do not read it.
+"""
+
+from sgl_eagle.patching import InsertAfter, Patch
+
+
+def _trim(file: str, scope: str, anchor: str) -> InsertAfter:
+    code = """
+        from sgl_eagle.speculation.settings import trim_graph_sizes
+
+        self.capture_bs = trim_graph_sizes(self.capture_bs)
+    """
+    return InsertAfter(file=file, scope=f"{scope}.__init__", anchor=anchor, code=code)
+
+
+PATCH = Patch(
+    purpose="Capture no drafting graphs for batches above the threshold",
+    versions="==1.0.1",
+    upstream="not submitted",
+    edits=(
+        _trim(
+            "srt/model_executor/runner/decode_cuda_graph_runner.py",
+            "DecodeCudaGraphRunner",
+            "self.capture_bs, self.compile_bs = get_batch_sizes_to_capture(...)",
+        ),
+        _trim(
+            "srt/speculative/eagle_draft_cuda_graph_runner.py",
+            "EAGLEDraftCudaGraphRunner",
+            "self.capture_bs, _ = get_batch_sizes_to_capture(...)",
+        ),
+        _trim(
+            "srt/speculative/eagle_draft_extend_cuda_graph_runner.py",
+            "EAGLEDraftExtendCudaGraphRunner",
+            "self.capture_bs, _ = get_batch_sizes_to_capture(...)",
+        ),
+    ),
+)

@@ -1,0 +1,80 @@
+"""When no draft is wanted, SGLang runs the whole drafter or lets its cache go stale.
+
+Let an EAGLE-3 drafter's pass end once its K and V are stored. SGLang already marks such passes
+with `kv_only`, for the prefill of some other drafters.
+"""
+
+from sgl_eagle.patching import AddArgument, Append, InsertBefore, Patch, Prepend
+
+WORKER = "srt/speculative/eagle_worker_v2.py"
+LLAMA = "srt/models/llama_eagle3.py"
+MLA = "srt/models/kimi_k25_eagle3.py"
+HEAD = "srt/layers/logits_processor.py"
+ASKED = 'getattr(forward_batch.spec_info, "kv_only", False)'
+SKIP_FINAL_NORM = f"""
+    if {ASKED}:
+        return hidden_states, [hidden_states]
+"""
+
+PATCH = Patch(
+    purpose="Write only an EAGLE-3 drafter's K and V in prefill and in undrafted rounds",
+    versions="==1.0.1",
+    upstream="not submitted; upstream has such a pass for the prefill of DSA drafters",
+    edits=(
+        Append(file=WORKER, scope="EagleDraftWorker", code="kv_only = False"),
+        AddArgument(
+            file=WORKER,
+            scope="EagleDraftWorker._draft_extend_for_decode",
+            anchor="EagleDraftExtendInput(...)",
+            code="kv_only=self.kv_only",
+        ),
+        AddArgument(
+            file="srt/speculative/eagle_draft_extend_cuda_graph_runner.py",
+            scope="EAGLEDraftExtendCudaGraphRunner.capture_one_shape",
+            anchor="EagleDraftExtendInput(...)",
+            code='kv_only=getattr(self.eagle_worker, "kv_only", False)',
+        ),
+        InsertBefore(
+            file=LLAMA,
+            scope="LlamaDecoderLayer.forward",
+            anchor="hidden_states = self.self_attn(...)",
+            code=f"""
+                if {ASKED}:
+                    from sgl_eagle.speculation.kv_only import store_kv
+
+                    store_kv(self.self_attn, positions, hidden_states, forward_batch)
+                    return residual, None
+            """,
+        ),
+        InsertBefore(
+            file=MLA,
+            scope="Eagle3MLADecoderLayer.forward",
+            anchor="attn_out = self.self_attn(...)",
+            code=f"""
+                if {ASKED}:
+                    self.self_attn.forward_kv_only(
+                        positions=positions, hidden_states=attn_input, forward_batch=forward_batch
+                    )
+                    return residual, None
+            """,
+        ),
+        *(
+            InsertBefore(
+                file=file,
+                anchor="hidden_states_to_logits, hidden_states_to_aux = self.norm(...)",
+                code=SKIP_FINAL_NORM,
+            )
+            for file in (LLAMA, MLA)
+        ),
+        Prepend(
+            file=HEAD,
+            scope="LogitsProcessor.forward",
+            code="""
+                if getattr(getattr(logits_metadata, "spec_info", None), "kv_only", False):
+                    from sgl_eagle.speculation.kv_only import no_draft
+
+                    return no_draft(hidden_states)
+            """,
+        ),
+    ),
+)

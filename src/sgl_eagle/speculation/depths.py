@@ -1,0 +1,90 @@
+"""The depths that a server may draft at, and which one each round gets.
+
+Nothing here reads a clock or a device, so tensor-parallel ranks take the same steps.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+DEFAULT_DEPTH = 3
+
+
+def draft_shape(depth: int | None, topk: int | None, width: int | None) -> tuple[int, int, int]:
+    """Steps, branches per step and tokens verified per round, with defaults for those left out."""
+    topk = 1 if topk is None else topk
+    if depth is None:
+        depth = width - 1 if topk == 1 and width is not None else DEFAULT_DEPTH
+    return depth, topk, depth * topk + 1 if width is None else width
+
+
+def candidate_depths(deepest: int, auto: bool) -> list[int]:
+    return list(range(deepest + 1)) if auto else [0, deepest]
+
+
+def graph_sizes(sizes: list[int], depth: int, threshold: int | None) -> list[int]:
+    """Those of the sorted `sizes` that `depth` can replay. A batch is padded up to the next."""
+    if depth == 0 or threshold is None:
+        return sizes
+    return sizes[: sum(size < threshold for size in sizes) + 1]
+
+
+def batch_band(size: int) -> int:
+    """Sizes that cost about the same: 1, 2, 3, 4, 5-6, 7-8, 9-12, 13-16, 17-24 and so on."""
+    shift = max(0, (size - 1).bit_length() - 2)
+    return 2 * shift + ((size - 1) >> shift)
+
+
+class Load(NamedTuple):
+    """Bands of batch size and of mean context length: under 512 tokens, then each doubling."""
+
+    batch: int
+    context: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> "Load":
+        return cls(batch_band(len(lengths)), (sum(lengths) // len(lengths) // 512).bit_length())
+
+
+@dataclass(frozen=True)
+class Round:
+    """A decode round as it was launched. Its time and acceptance arrive later."""
+
+    depth: int
+    kv_only: bool
+    # None if the round is not the policy's choice, and so says nothing of the choice.
+    load: Load | None = None
+
+
+class Schedule:
+    """`decide` gives a depth and the rounds to keep it for. Every rank asks at the same rounds."""
+
+    def __init__(
+        self, decide: Callable[[Load], tuple[int, int]], threshold: int | None, kv_only: bool
+    ) -> None:
+        self._decide = decide
+        self._threshold = threshold
+        self._kv_only = kv_only
+        self._load: Load | None = None
+        self._depth = self._rounds_left = 0
+        # The requests whose last position has K and V in the drafter, but no draft.
+        self._unprimed: frozenset[str] = frozenset()
+
+    def next_round(self, requests: Sequence[str], lengths: Sequence[int]) -> Round:
+        load = None
+        depth = 0
+        if self._threshold is None or len(requests) <= self._threshold:
+            load = Load.of(lengths)
+            if load != self._load or not self._rounds_left:
+                self._depth, self._rounds_left = self._decide(load)
+            depth = self._depth
+        self._load = load
+        unprimed, self._unprimed = self._unprimed, frozenset()
+        if depth and not unprimed.isdisjoint(requests):
+            # One more undrafted round, in which the whole drafter runs and makes the first draft.
+            return Round(0, kv_only=False)
+        self._rounds_left -= 1
+        kv_only = self._kv_only and depth == 0
+        if kv_only:
+            self._unprimed = frozenset(requests)
+        return Round(depth, kv_only, load)

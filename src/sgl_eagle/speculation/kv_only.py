@@ -1,0 +1,62 @@
+"""The drafter's pass when no draft is wanted: its K and V, and nothing else.
+
+In a one-layer EAGLE-3 drafter, a position's K and V depend only on the next token and the target's
+hidden states. The patches end the drafter's own forward pass at its attention, so all that comes
+before is the code that the full pass runs, and SGLang captures it in a CUDA graph like any other.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.model_executor.forward_context import get_kv_layers
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor
+
+_DRAFTERS = ("LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM")
+
+
+def obstacle(runner: Any) -> str | None:
+    """Why this drafter needs its full pass, if it does."""
+    parallel = get_parallel()
+    config = runner.model_config
+    if type(runner.model).__name__ not in _DRAFTERS:
+        return f"it is a {type(runner.model).__name__}"
+    if config.hf_config.num_hidden_layers != 1:
+        return "it has more than one layer"
+    # Any other cache is written in ways that only its attention backend knows.
+    if type(runner.token_to_kv_pool) not in (MHATokenToKVPool, MLATokenToKVPool):
+        return f"its cache is a {type(runner.token_to_kv_pool).__name__}"
+    if runner.kv_cache_dtype not in (config.dtype, torch.float8_e4m3fn, torch.float8_e5m2):
+        return f"its cache holds {runner.kv_cache_dtype}"
+    if parallel.attn_dp_enabled or parallel.enable_prefill_cp or parallel.dcp_enabled:
+        return "attention is data-parallel or context-parallel"
+    return None
+
+
+def project_kv(attention: Any, inputs: Tensor) -> Tensor:
+    """K and V side by side. Q's rows are skipped, unless the weight is quantised or packed."""
+    linear = attention.qkv_proj
+    if type(linear.quant_method) is UnquantizedLinearMethod:
+        return torch.nn.functional.linear(inputs, linear.weight[attention.q_size :])
+    return linear(inputs)[0][:, attention.q_size :]
+
+
+def store_kv(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: Any) -> None:
+    """For a Llama-style drafter. SGLang's MLA attention has its own `forward_kv_only`."""
+    k, v = project_kv(attention, inputs).chunk(2, dim=-1)
+    _, k = attention.rotary_emb(positions, torch.empty_like(k), k)  # It insists on a query.
+    layer = attention.attn
+    heads = (-1, layer.tp_k_head_num, layer.head_dim)
+    slots = KVWriteLoc.for_batch(forward_batch)
+    get_kv_layers().layer(layer.layer_id).store(
+        layer, slots, k.view(heads), v.view(heads), layer.k_scale, layer.v_scale
+    )
+
+
+def no_draft(hidden: Tensor) -> LogitsProcessorOutput:
+    """Of the shapes that SGLang passes on to the next round, which will not read them."""
+    logits = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+    return LogitsProcessorOutput(next_token_logits=logits, hidden_states=hidden)
