@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 
 from sgl_eagle.errors import SglEagleError, UsageError
 
@@ -41,6 +42,8 @@ class Client:
     """An async context manager. `timeout` bounds each whole request, in seconds."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise UsageError("the API key holds a line break or a character that is not ASCII")
         self.url = url
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = timeout
@@ -66,12 +69,13 @@ class Client:
             method = "GET" if body is None else "POST"
             async with self._session.request(method, url, json=body) as response:
                 if response.status != 200:
-                    detail = (await response.text(errors="replace"))[:500]
-                    message = f"{url} answered {response.status}: {detail}"
+                    detail = " ".join((await response.text(errors="replace")).split())[:500]
+                    message = f"{url} answered {response.status}: {detail or response.reason}"
                     raise RequestError(message, response.status)
                 yield response
-        except aiohttp.ClientError as error:
-            raise RequestError(f"the request to {url} failed: {error}") from None
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            cause = " ".join(str(error).split())[:500]
+            raise RequestError(f"the request to {url} failed: {cause}") from None
         except TimeoutError:
             raise RequestError(f"{url} gave no whole answer in {self._timeout:g} s") from None
 

@@ -12,6 +12,7 @@ from sgl_eagle.errors import ReportedError, SglEagleError
 COMMANDS = {
     "serve": "serve a model with patched SGLang",
     "patch": "inspect or apply the patch series",
+    "check": "check that a live server is fit for a long job",
     "drafter": "make an EAGLE-3 drafter for a model",
 }
 

@@ -1,0 +1,253 @@
+"""From evidence to findings. Each check is a pure function, and each failure states its fix."""
+
+from sgl_eagle.check.evidence import OUT_OF_TIME, REASONING_FIELDS, Evidence, Exchange, Reply
+from sgl_eagle.check.report import Finding, Report
+from sgl_eagle.check.tags import opens_thinking, parser_for, tags_in, unbalanced
+from sgl_eagle.client import RequestError
+
+_SEE_LOG = "Read the server's log, and check again once it is ready."
+_FIX_STREAMING = (
+    "Ask for whole replies, or serve with sgl-eagle, whose parsers stream the same text."
+)
+
+
+def judge(evidence: Evidence) -> Report:
+    checks = {
+        "health": _health(evidence),
+        "reasoning": _reasoning(evidence),
+        "tags": _tags(evidence),
+        "answers": _answers(evidence),
+        "truncation": _truncation(evidence),
+        "streaming": _streaming(evidence),
+        "speculation": _speculation(evidence),
+    }
+    model = evidence.served.model
+    return Report(evidence.url, checks, model, _fields(evidence), _accept_length(evidence))
+
+
+def judge_error(url: str, error: RequestError) -> Report:
+    """The report on a server that could not hold a chat."""
+    if error.status in (401, 403):
+        fix = "Give the server's key with --api-key or SGL_EAGLE_API_KEY."
+    elif error.status is None:
+        fix = (
+            "Check the address, and that the server is ready. If it is only slow, raise --timeout."
+        )
+    elif error.status in (200, 404, 405):
+        fix = "Check that this is the address of an OpenAI-compatible server, and read its log."
+    elif error.status in (400, 422):
+        fix = "Correct what the server names. It must serve a chat model with a chat template."
+    else:
+        fix = _SEE_LOG
+    return Report(url, {"health": Finding("fail", str(error), fix)})
+
+
+def _quote(text: str, around: int = 0) -> str:
+    start = max(around - 30, 0)
+    return f"{'...' * (start > 0)}{text[start : start + 70]!r}{'...' * (len(text) > start + 70)}"
+
+
+def _share(some: list[Reply], evidence: Evidence) -> str:
+    return f"{len(some)} of {len(evidence.replies)} replies"
+
+
+def _fields(evidence: Evidence) -> list[str]:
+    return [name for name in REASONING_FIELDS if any(name in r.thoughts for r in evidence.replies)]
+
+
+def _names(fields: list[str]) -> str:
+    return " and ".join(f"`{name}`" for name in fields) or "no field"
+
+
+def _set_parser(evidence: Evidence) -> str:
+    served = evidence.served
+    name = parser_for(served.model, evidence.rendered, served.engine)
+    if name and name != evidence.parser:
+        flag = f"--reasoning-parser {name}"
+    else:
+        flag = "the --reasoning-parser for this model's chat template"
+    now = f" It now uses {evidence.parser}." if evidence.parser else ""
+    return f"Restart the server with {flag}.{now}"
+
+
+def _health(evidence: Evidence) -> Finding:
+    if evidence.unhealthy:
+        return Finding("fail", evidence.unhealthy, _SEE_LOG)
+    replies = evidence.replies
+    if odd := [r for r in replies if r.finish not in ("stop", "length", OUT_OF_TIME)]:
+        detail = f"{_share(odd, evidence)} ended with the finish reason {odd[0].finish!r}"
+        return Finding("fail", detail, _SEE_LOG)
+    return Finding("ok", f"{evidence.served.model} gave {len(replies)} replies")
+
+
+def _reasoning(evidence: Evidence) -> Finding:
+    replies, fields = evidence.replies, _fields(evidence)
+    if mixed := [r for r in replies if tags_in(r.content) and not r.thoughts]:
+        detail = (
+            f"thinking is in `content`, and no reasoning field is set, in {_share(mixed, evidence)}"
+        )
+        return Finding("fail", detail, _set_parser(evidence))
+    if not fields:
+        return _no_reasoning(evidence)
+    if any(len(set(reply.thoughts.values())) > 1 for reply in replies):
+        fix = "Find the proxy or patch that sets one of them, and have it copy the other."
+        return Finding("fail", f"{_names(fields)} hold different text", fix)
+    if not any(reply.thoughts and reply.content.strip() for reply in replies):
+        return Finding("skip", f"text came under {_names(fields)}, but no answer followed it")
+    if unset := [name for name in REASONING_FIELDS if name not in fields]:
+        detail = f"separated, under {_names(fields)} only: {_names(unset)} stays empty"
+        return Finding("warn", detail, f"Have your client read {_names(fields)}.")
+    return Finding("ok", f"separated, under {_names(fields)}")
+
+
+def _no_reasoning(evidence: Evidence) -> Finding:
+    """No tag and no reasoning field. Only the prompt can show that the text is thinking."""
+    written = [reply for reply in evidence.replies if not reply.blank]
+    finished = any(reply.finished for reply in written)
+    if written and opens_thinking(evidence.rendered):
+        if evidence.parser and finished:
+            detail = f"the prompt opens a think block, but {evidence.parser} found nothing in it"
+            return Finding("warn", detail, "Check again with a --prompt that needs thought.")
+        detail = (
+            "thinking is in `content`: the prompt opens a think block, and no reasoning field is "
+            f"set: {_quote(written[0].content)}"
+        )
+        return Finding("fail", detail, _set_parser(evidence))
+    if not finished:
+        return Finding("skip", "none seen, but no reply got far enough to rule it out")
+    return Finding("ok", "none: the model does not think on these requests")
+
+
+def _tags(evidence: Evidence) -> Finding:
+    replies = evidence.replies
+    in_content = [(r, "`content`", r.content) for r in replies]
+    in_reasoning = [(r, "the reasoning", r.reasoning) for r in replies]
+    for reply, where, text in in_content + in_reasoning:
+        if tags := tags_in(text):
+            # A reply that was cut off may have been about to close its block.
+            kind = "unbalanced" if reply.finished and unbalanced(text) else "leaked"
+            detail = f"{kind} {' '.join(tags)} in {where}: {_quote(text, text.find(tags[0]))}"
+            return Finding("fail", detail, _set_parser(evidence))
+    return Finding("ok", "no think tag or channel token in any text")
+
+
+def _answers(evidence: Evidence) -> Finding:
+    finished = [reply for reply in evidence.replies if reply.finished]
+    if not finished:
+        return Finding("skip", "no reply finished")
+    empty = [reply for reply in finished if not reply.content.strip()]
+    if not empty:
+        return Finding("ok", "every finished reply has an answer")
+    detail = f"empty `content` in {_share(empty, evidence)}"
+    swallowed = next((reply.reasoning for reply in empty if reply.thoughts), None)
+    if swallowed is None:
+        fix = "The model stops at once. Check its weights, chat template and stop tokens."
+        return Finding("fail", detail, fix)
+    if opens_thinking(evidence.rendered):
+        fix = f"The parser never saw the think block end. {_set_parser(evidence)}"
+    else:
+        fix = (
+            f"The parser{f' {evidence.parser}' if evidence.parser else ''} takes the answer for "
+            "thinking. If the model does not think, restart with no --reasoning-parser "
+            "(on sgl-eagle, with --reasoning-parser none)."
+        )
+    return Finding("fail", f"{detail}; all the text is reasoning: {_quote(swallowed)}", fix)
+
+
+def _truncation(evidence: Evidence) -> Finding:
+    cut = [reply for reply in evidence.replies if reply.finish in ("length", OUT_OF_TIME)]
+    late = any(each.whole is None for each in evidence.exchanges)
+    if not cut and not late:
+        return Finding("ok", f"no reply reached the limit of {evidence.max_tokens} tokens")
+    if not cut:
+        return Finding("warn", "a whole reply did not come in time", "Raise --timeout.")
+    if any(reply.finish == OUT_OF_TIME for reply in cut):
+        limit, fix = "the time limit", "Raise --timeout, or check when the server is less busy."
+    else:
+        limit = f"the limit of {evidence.max_tokens} tokens"
+        context = evidence.served.context
+        at_most = context is not None and evidence.max_tokens >= context // 2
+        fix = f"Raise {'the context length of the server' if at_most else '--max-tokens'}."
+    detail = f"{_share(cut, evidence)} were cut off by {limit}"
+    if thinking := sum(bool(reply.thoughts) and not reply.content.strip() for reply in cut):
+        detail += f", {thinking} of them while thinking"
+    if any(reply.finished for reply in evidence.replies):
+        return Finding("warn", detail, fix)
+    return Finding("fail", detail, f"{fix} If no reply ever ends, check the model's stop tokens.")
+
+
+def _parts(reply: Reply) -> tuple[str, str]:
+    """Servers trim the white space around a think block in whole replies, but not in streams."""
+    return reply.reasoning.strip(), reply.content.strip()
+
+
+def _agree(streamed: Reply, whole: Reply) -> bool:
+    pairs = zip(_parts(streamed), _parts(whole), strict=True)
+    if streamed.finish == OUT_OF_TIME:
+        return all(a.startswith(b) or b.startswith(a) for a, b in pairs)
+    return all(a == b for a, b in pairs)
+
+
+def _same_output(streamed: Reply, whole: Reply) -> bool:
+    """Whether the model is known to have written the same both times."""
+    if not (streamed.finished and whole.finished):
+        return False  # A parser may be holding back what could become a tag.
+    if streamed.token_ids and streamed.token_ids == whole.token_ids:
+        return True
+    return "".join("".join(_parts(streamed)).split()) == "".join("".join(_parts(whole)).split())
+
+
+def _difference(streamed: Reply, whole: Reply) -> str:
+    parts = zip(("the reasoning", "`content`"), _parts(streamed), _parts(whole), strict=True)
+    name, a, b = next(part for part in parts if part[1] != part[2])
+    at = next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
+    return f"{name} is {_quote(a, at)} streamed and {_quote(b, at)} whole"
+
+
+def _comparable(exchanges: list[Exchange]) -> list[tuple[Reply, Reply]]:
+    pairs = [(each.streamed, each.whole) for each in exchanges if each.whole is not None]
+    return [(s, w) for s, w in pairs if not any(r.blank and not r.finished for r in (s, w))]
+
+
+def _streaming(evidence: Evidence) -> Finding:
+    """A GPU rounds differently by batch, so different text alone is no fault."""
+    pairs = _comparable(evidence.exchanges)
+    if not pairs:
+        return Finding("skip", "no prompt got text both ways")
+    differing = [pair for pair in pairs if not _agree(*pair)]
+    for pair in differing:
+        if _same_output(*pair):
+            return Finding("fail", f"from the same output, {_difference(*pair)}", _FIX_STREAMING)
+    # One pair can differ because the model chose to think only once. All of them cannot.
+    if all(s.thoughts.keys() != w.thoughts.keys() for s, w in pairs):
+        streamed, whole = (_names(list(reply.thoughts)) for reply in pairs[0])
+        detail = f"reasoning comes under {streamed} streamed and {whole} whole"
+        return Finding("fail", detail, _FIX_STREAMING)
+    if not differing:
+        return Finding(
+            "ok", f"streamed equals whole for {len(pairs)} prompt{'s' * (len(pairs) > 1)}"
+        )
+    detail = (
+        f"the text differs for {len(differing)} of {len(pairs)} prompts, as rounding on a GPU can "
+        f"cause: {_difference(*differing[0])}"
+    )
+    return Finding("warn", detail)
+
+
+def _accept_length(evidence: Evidence) -> float | None:
+    drafts = evidence.drafts
+    return drafts.tokens / drafts.rounds if drafts.rounds > 0 and drafts.proposed > 0 else None
+
+
+def _speculation(evidence: Evidence) -> Finding:
+    drafts, length = evidence.drafts, _accept_length(evidence)
+    if length is None:
+        return Finding("skip", "the server reported no drafts for these requests")
+    detail = f"accept length {length:.2f} over {drafts.rounds} rounds"
+    # Rounds that were not drafted lower the length too, so it cannot blame the drafter alone.
+    if length < 1.1 and drafts.proposed >= 50 and drafts.accepted < 0.02 * drafts.proposed:
+        detail += f": {drafts.accepted} of {drafts.proposed} drafts were accepted"
+        return Finding("warn", detail, "Use a drafter that was trained for this model, or none.")
+    return Finding("ok", detail)

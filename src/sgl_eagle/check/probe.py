@@ -1,0 +1,207 @@
+"""Ask a server a few short questions, streamed and whole, within one time limit.
+
+The streams go first, because a stream that is cut short still leaves evidence. They also show how
+long a whole reply the server can write in the time that is left.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from sgl_eagle.check.evidence import (
+    OUT_OF_TIME,
+    Drafts,
+    Evidence,
+    Exchange,
+    Reply,
+    Served,
+    read_served,
+    read_stream,
+    read_vllm_drafts,
+    read_whole,
+)
+from sgl_eagle.client import Client, RequestError, for_each
+
+T = TypeVar("T")
+
+CHAT = "/v1/chat/completions"
+# The last one makes a model think even if it skips thinking on easy questions.
+PROMPTS = (
+    "What is 2 + 3?",
+    "What is the capital of France?",
+    "Is 91 a prime number? Answer in one sentence.",
+)
+# Shares of the time limit: for one request that generates nothing, and for the streams.
+LOOKUP_SHARE = 0.2
+STREAM_SHARE = 0.45
+# Strict servers refuse fields that they do not know, so each engine gets only its own.
+EXTENSIONS: dict[str | None, dict[str, bool]] = {
+    "sglang": {"return_output_ids_in_sglext": True, "return_spec_tokens_details": True},
+    "vllm": {"return_token_ids": True},
+}
+_MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None
+    prompts: tuple[str, ...] = PROMPTS
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_tokens: int = 2048
+    timeout: float = 50  # seconds, for the whole check
+
+
+async def probe(url: str, settings: Settings, api_key: str | None = None) -> Evidence:
+    """Raises RequestError if the server cannot hold a chat at all."""
+    async with Client(url, api_key) as client:
+        return await _Probe(client, settings).run()
+
+
+class _Probe:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self._now = asyncio.get_running_loop().time
+        self._end = self._now() + settings.timeout
+        self._lookup_seconds = LOOKUP_SHARE * settings.timeout
+
+    async def run(self) -> Evidence:
+        served = self._served = await self._find_model()
+        # Servers refuse a budget that does not fit in the context beside the prompt.
+        self._max_tokens = self._settings.max_tokens
+        if served.context:
+            self._max_tokens = min(self._max_tokens, served.context // 2)
+        unhealthy, rendered, parser, before = await asyncio.gather(
+            self._optional(self._health()),
+            self._optional(self._render()),
+            self._optional(self._parser()),
+            self._optional(self._counters()),
+        )
+        exchanges = await self._converse()
+        drafts = functools.reduce(
+            Drafts.plus, (each.whole.drafts for each in exchanges if each.whole), Drafts()
+        )
+        if before is not None and (after := await self._optional(self._counters())):
+            drafts = after.plus(before, -1)
+        return Evidence(
+            self._client.url,
+            served,
+            exchanges,
+            self._max_tokens,
+            unhealthy,
+            rendered,
+            parser,
+            drafts,
+        )
+
+    def _read(self, route: str, read: Callable[..., T], body: Any, *more: Any) -> T:
+        try:
+            return read(body, *more)
+        except _MISSHAPEN as error:
+            where = self._client.url + route
+            message = f"{where} did not answer as the OpenAI API does ({error}): {body!r:.200}"
+            raise RequestError(message, 200) from None
+
+    def _silence(self, route: str, what: str, seconds: float) -> RequestError:
+        return RequestError(f"{self._client.url}{route} gave no {what} in {seconds:.2g} s")
+
+    async def _find_model(self) -> Served:
+        route, wanted = "/v1/models", self._settings.model
+        try:
+            async with asyncio.timeout(self._lookup_seconds):
+                return self._read(route, read_served, await self._client.get(route), wanted)
+        except TimeoutError:
+            raise self._silence(route, "answer", self._lookup_seconds) from None
+        except RequestError as error:
+            if wanted and error.status == 404:  # Some gateways pass on nothing but chat.
+                return Served(wanted)
+            raise
+
+    async def _optional(self, lookup: Awaitable[T]) -> T | None:
+        """None if the server does not offer it, as these routes are outside the OpenAI API."""
+        with contextlib.suppress(RequestError, TimeoutError, *_MISSHAPEN):
+            async with asyncio.timeout_at(min(self._now() + self._lookup_seconds, self._end)):
+                return await lookup
+        return None
+
+    async def _health(self) -> str | None:
+        try:
+            await self._client.text("/health")
+        except RequestError as error:
+            if (error.status or 0) >= 500:
+                return str(error)
+        return None
+
+    async def _render(self) -> str | None:
+        chat = self._chat(self._settings.prompts[0])
+        tokens = (await self._client.post("/tokenize", chat))["tokens"]
+        body = {"model": self._served.model, "tokens": tokens, "skip_special_tokens": False}
+        reply = await self._client.post("/detokenize", body)
+        text = reply.get("text") or reply["prompt"]  # SGLang's name, or vLLM's
+        return text if isinstance(text, str) else None
+
+    async def _parser(self) -> str | None:
+        if self._served.engine != "sglang":
+            return None
+        name = (await self._client.get("/model_info"))["reasoning_parser"]
+        return None if name in (None, "none") else str(name)
+
+    async def _counters(self) -> Drafts | None:
+        if self._served.engine != "vllm":
+            return None
+        return read_vllm_drafts(await self._client.text("/metrics"))
+
+    def _chat(self, prompt: str) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "model": self._served.model,
+            "messages": [{"role": "user", "content": prompt}],
+        }
+        if self._settings.template_kwargs:
+            body["chat_template_kwargs"] = self._settings.template_kwargs
+        return body
+
+    def _request(self, prompt: str, max_tokens: int) -> dict[str, Any]:
+        sampling = {"temperature": 0, "max_tokens": max_tokens}
+        return self._chat(prompt) | sampling | EXTENSIONS.get(self._served.engine, {})
+
+    async def _converse(self) -> list[Exchange]:
+        prompts = list(dict.fromkeys(self._settings.prompts))
+        events: dict[str, list[Any]] = {prompt: [] for prompt in prompts}
+        complete: set[str] = set()
+        whole: dict[str, Reply] = {}
+
+        async def stream(prompt: str) -> None:
+            body = self._request(prompt, self._max_tokens) | {"stream": True}
+            async for event in self._client.stream(CHAT, body):
+                events[prompt].append(event)
+            complete.add(prompt)
+
+        async def ask(prompt: str) -> None:
+            # Nearly every event holds a token or more, so a reply of that length fits the time.
+            budget = self._max_tokens
+            if prompt not in complete:
+                budget = min(budget, max(len(events[prompt]), 1))
+            body = await self._client.post(CHAT, self._request(prompt, budget))
+            whole[prompt] = self._read(CHAT, read_whole, body)
+
+        seconds = await self._for_a_share(STREAM_SHARE, prompts, stream)
+        streamed = {p: self._read(CHAT, read_stream, events[p], p in complete) for p in prompts}
+        if all(reply.blank and reply.finish == OUT_OF_TIME for reply in streamed.values()):
+            raise self._silence(CHAT, "token", seconds)
+        seconds = await self._for_a_share(1, prompts, ask)
+        if not whole:
+            raise self._silence(CHAT, "whole reply", seconds)
+        return [Exchange(prompt, streamed[prompt], whole.get(prompt)) for prompt in prompts]
+
+    async def _for_a_share(
+        self, share: float, prompts: list[str], work: Callable[[str], Awaitable[None]]
+    ) -> float:
+        """Work on all prompts at once for a share of the time left, and return that time."""
+        seconds = share * max(self._end - self._now(), 0)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await for_each(prompts, work, len(prompts))
+        return seconds
