@@ -16,7 +16,7 @@ import torch
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from sgl_eagle.models import Model
 from support.reference import Reference
-from support.servers import accepted, at_once, serve
+from support.servers import accepted, at_once, serve, sgl_eagle
 
 THRESHOLD = 2
 QUESTIONS = [
@@ -322,6 +322,17 @@ def test_acceptance_figures_are_current_after_one_short_request(chain, prompts):
     assert chain.metric("sglang:spec_accept_length") == length
     assert chain.metric("sglang:spec_accept_rate") == pytest.approx(correct / proposed)
     assert [chain.metric(name) for name in names] == [before[0] + proposed, before[1] + correct]
+
+
+def test_check_passes_a_model_that_does_not_think(chain):
+    prompts = ["--prompt", "What is the capital of France?", "--prompt", QUESTIONS[0]]
+    result = sgl_eagle("check", chain.url, *prompts, "--max-tokens", 32, "--timeout", 500, "--json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    assert (report["model"], report["reasoning_fields"]) == (DEFAULT_MODEL, [])
+    assert report["accept_length"] > 1.2
+    others = {name: f["status"] for name, f in report["checks"].items() if f["status"] != "ok"}
+    assert others == {"truncation": "warn"}  # The second answer needs more than 32 tokens.
 
 
 @pytest.mark.full

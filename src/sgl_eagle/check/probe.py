@@ -106,7 +106,7 @@ class _Probe:
             raise RequestError(message, 200) from None
 
     def _silence(self, route: str, what: str, seconds: float) -> RequestError:
-        return RequestError(f"{self._client.url}{route} gave no {what} in {seconds:.2g} s")
+        return RequestError(f"{self._client.url}{route} gave no {what} in {seconds:.1f} s")
 
     async def _find_model(self) -> Served:
         route, wanted = "/v1/models", self._settings.model
