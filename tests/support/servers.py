@@ -17,7 +17,7 @@ from sgl_eagle.drafter.target import free_port
 
 COMMAND = str(Path(sys.executable).with_name("sgl-eagle"))
 # The tests compare with float32 transformers, so they use the CPU backend on any machine.
-ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONSAFEPATH": "1"}
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONSAFEPATH": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def environment(extra=None):

@@ -29,6 +29,9 @@ def tree_environment(tree: Path, extra: Mapping[str, str]) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
     # Without a safe path, a `kernels` folder in the working directory would hide Hugging Face's.
     fixed = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+    # Images often turn bytecode off. The tree is a cache of ours, and would be compiled anew by
+    # each process of each start.
+    fixed["PYTHONDONTWRITEBYTECODE"] = ""
     return {**extra, **os.environ, **fixed}
 
 

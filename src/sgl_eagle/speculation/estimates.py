@@ -1,4 +1,4 @@
-"""What the depth policy knows, and how sure it is: what a round costs and how many tokens it gives."""
+"""What the depth policy knows, and how surely: what a round costs and the tokens it gives."""
 
 import copy
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Counts of decode rounds since the server started. A round counts once for each of its requests."""
+"""Counts of decode rounds since the server started. A round counts once per request."""
 
 from collections import Counter
 from collections.abc import Sequence
