@@ -90,7 +90,8 @@ def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
 
 
 def test_sigterm_finishes_requests_and_leaves_no_process(tmp_path, tiny_llama):
-    with serve(tmp_path, tiny_llama[0]) as server:
+    # On a busy machine, threads that wait for each other could outlast the time that SIGTERM gives.
+    with serve(tmp_path, tiny_llama[0], env={"OMP_NUM_THREADS": "1"}) as server:
         processes = server.processes()
         steps = server.stream([5, 6], 200, ignore_eos=True)
         next(steps)
