@@ -14,7 +14,7 @@ PATCH = Patch(
                 if self.device == "cpu":
                     from sgl_eagle.cpu.linear import pack_linear_layers
 
-                    pack_linear_layers(self.model)
+                    pack_linear_layers(self.model, self.is_draft_worker)
             """,
         ),
         InsertBefore(
@@ -25,7 +25,7 @@ PATCH = Patch(
                 if hidden_states.is_cpu:
                     from sgl_eagle.cpu.linear import head_logits
 
-                    return head_logits(hidden_states, lm_head)
+                    return head_logits(hidden_states, lm_head, getattr(self, "narrow_head", False))
             """,
         ),
     ),

@@ -28,7 +28,7 @@ class CpuAttention(TorchNativeAttnBackend):
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         batch, mode, tail = forward_batch, forward_batch.forward_mode, None
-        if mode.is_idle():
+        if mode.is_idle() or getattr(batch.spec_info, "kv_only", False):
             return
         if mode.is_decode():
             prefix_lens, query_lens = batch.seq_lens - 1, torch.ones_like(batch.seq_lens)

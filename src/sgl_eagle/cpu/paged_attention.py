@@ -14,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 # A group's gathered K and V should stay in the CPU's cache, and its mask should stay small.
 GROUP_KEYS = 2048
 GROUP_SCORES = 1 << 16
+# Up to this many queries a request, heads that share a KV head are folded into one.
+FOLDED_QUERIES = 16
 
 
 def _split(key_lens: Sequence[int], query_lens: Sequence[int]) -> Iterator[list[int]]:
@@ -37,17 +39,19 @@ class _Group:
     def __init__(self, slots: Tensor, visible: Tensor) -> None:
         self.slots = slots.flatten()  # [requests * keys]
         self.visible = visible  # [requests, queries, keys]
-        self._masks: dict[int | None, Tensor | None] = {}
+        self._masks: dict[tuple[int | None, int], Tensor | None] = {}
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
-        if window not in self._masks:
+    def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor | None:
+        if (window, repeats) not in self._masks:
             visible = self.visible
             if window is not None:
                 distance = visible.sum(-1, keepdim=True) - visible.cumsum(-1)
                 visible = visible & (distance <= window)
             bias = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
-            self._masks[window] = None if visible.all() else bias
-        return self._masks[window]
+            if bias.shape[2] > 1:
+                bias = bias.repeat_interleave(repeats, 2)
+            self._masks[window, repeats] = None if visible.all() else bias
+        return self._masks[window, repeats]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         requests, queries, keys = self.visible.shape
@@ -58,15 +62,12 @@ class _Group:
             return rows.view(requests, keys, *cache.shape[1:]).transpose(1, 2)
 
         k, v = (gather(k),) * 2 if v is k else (gather(k), gather(v))
-        mask = self._mask(window, q.dtype)
-        if queries == 1:
-            # Heads that share a KV head act as that head's queries, so its K and V are read once.
-            q = q.reshape(requests, k.shape[1], -1, dim)
-            out = scaled_dot_product_attention(q, k, v, mask, scale=scale)
-        else:
-            q = q.reshape(requests, queries, heads, dim).transpose(1, 2)
-            out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-            out = out.transpose(1, 2)
+        # Heads that share a KV head act as more queries of it, so its K and V are read once.
+        fold = heads // k.shape[1] if queries <= FOLDED_QUERIES else 1
+        q = q.reshape(requests, queries, -1, fold, dim).transpose(1, 2).flatten(2, 3)
+        mask = self._mask(window, fold, q.dtype)
+        out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        out = out.unflatten(2, (queries, fold)).transpose(1, 2)
         return out.reshape(requests * queries, heads, -1)
 
 
