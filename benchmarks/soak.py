@@ -27,7 +27,7 @@ from sgl_eagle.launch.prepare import prepare
 
 TIGHT = (
     "--speculative-disable-batch-threshold=4 --page-size=4 --chunked-prefill-size=64 "
-    "--max-total-tokens=600 --schedule-conservativeness=0.1 --log-level=warning"
+    "--max-total-tokens=400 --schedule-conservativeness=0.1 --log-level=warning"
 )
 WORDS = "the a river city light small runs under over why how list three green code and of".split()  # noqa: SIM905
 SCHEMA = {
@@ -45,15 +45,22 @@ SAMPLINGS: dict[str, Body] = {
     "penalties": {"frequency_penalty": 0.6, "presence_penalty": 0.4, "repetition_penalty": 1.2},
     "logprobs": {},
     "several": {"n": 2, "temperature": 1.0},
-    "long": {"max_new_tokens": 100, "ignore_eos": True},
+    "long": {"max_new_tokens": 150},
     "disconnect": {"max_new_tokens": 200, "ignore_eos": True},
     "abort": {"max_new_tokens": 200, "ignore_eos": True},
     "refused": {},
 }
 
 
-def make_request(rng: random.Random, name: str) -> tuple[str, Body]:
-    kind = rng.choice(list(SAMPLINGS))
+def make_wave(rng: random.Random, first: int) -> list[tuple[str, Body]]:
+    if first == 0:
+        kinds = ["long"] * 8  # More than the pool holds, so some are retracted.
+    else:
+        kinds = rng.choices(list(SAMPLINGS), k=rng.choice([1, 3, 6, 12, 24]))
+    return [make_request(rng, kind, f"soak-{n}") for n, kind in enumerate(kinds, first)]
+
+
+def make_request(rng: random.Random, kind: str, name: str) -> tuple[str, Body]:
     shared = random.Random(rng.randrange(3)).choices(WORDS, k=rng.choice([0, 8, 24]))
     sampling = {"temperature": 0, "max_new_tokens": rng.randint(1, 32), **SAMPLINGS[kind]}
     body = {
@@ -119,14 +126,13 @@ async def soak(url: str, plain_url: str, requests: int, processes: list[psutil.P
     async with Client(url, timeout=600) as client, Client(plain_url, timeout=600) as plain:
         with progress("soak", requests, unit="request") as bar:
             while (done := outcomes.total()) < requests:
-                size = min(rng.choice([1, 3, 6, 12, 24]), requests - done)
-                wave = [make_request(rng, f"soak-{done + n}") for n in range(size)]
+                wave = make_wave(rng, done)[: requests - done]
                 ours = await asyncio.gather(*(send(rng.random() / 4, *each) for each in wave))
                 whole = [
                     (*each, got) for each, got in zip(wave, ours, strict=True) if got is not None
                 ]
                 expected = await asyncio.gather(*(answer(plain, body) for _, body, _ in whole))
-                outcomes["broken_off"] += size - len(whole)
+                outcomes["broken_off"] += len(wave) - len(whole)
                 for (kind, body, got), wanted in zip(whole, expected, strict=True):
                     outcomes[outcome := verdict(kind, got, wanted)] += 1
                     if outcome in ("lost", "different"):
@@ -135,7 +141,7 @@ async def soak(url: str, plain_url: str, requests: int, processes: list[psutil.P
                         retractions += reply["meta_info"]["num_retractions"]
                         cached_tokens += reply["meta_info"]["cached_tokens"]
                 memory.append(sum(process.memory_info().rss for process in processes))
-                bar.update(size)
+                bar.update(len(wave))
         # An idle scheduler also checks its own pool, and stops if a slot is missing.
         for _ in range(120):
             await asyncio.sleep(0.5)

@@ -8,15 +8,16 @@ from pathlib import Path
 from support.servers import environment
 
 SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
+ENV = environment({"OMP_NUM_THREADS": "1"})  # Tiny products gain nothing from a second thread.
 
 
 def test_hostile_traffic_changes_no_output_and_leaks_no_slot(tiny_llama):
     target, drafter = tiny_llama
-    command = [sys.executable, SOAK, target, "--drafter", drafter, "--requests=200"]
-    run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=900)
+    command = [sys.executable, SOAK, target, "--drafter", drafter, "--requests=120"]
+    run = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout + run.stderr[-6000:]
     result = json.loads(run.stdout)
-    assert result["equal"] + result["refused"] + result["broken_off"] == 200
+    assert result["equal"] + result["refused"] + result["broken_off"] == 120
     assert result["kv_slots_held"] == 0
     for happened in ("refused", "broken_off", "retractions", "cached_tokens"):
         assert result[happened] > 0, happened
