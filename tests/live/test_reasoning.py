@@ -1,0 +1,246 @@
+"""A tiny model that thinks, served with speculation on and no reasoning flag."""
+
+import itertools
+import json
+import shutil
+import sys
+
+import pytest
+from transformers import AutoTokenizer
+
+from support import thinker
+from support.servers import launch, serve, sgl_eagle
+from support.templates import TEMPLATES
+from support.thinker import ANSWER, CALL, QUOTE, QUOTING, THOUGHT, TOOLS
+
+CHAT = "/v1/chat/completions"
+LEAKS = "sgl_eagle:reasoning_leaks_total"
+QUESTION = {"role": "user", "content": "What is 2 + 3?"}
+RESULT = {"role": "tool", "content": "5", "tool_call_id": "functions.look:0"}
+UNOPENED = {"chat_template_kwargs": {"opened": False}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return thinker.train(tmp_path_factory.mktemp("thinker"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model):
+    return AutoTokenizer.from_pretrained(model[0])
+
+
+# These two last for a class, so that one server runs at a time.
+@pytest.fixture(scope="class")
+def server(tmp_path_factory, model):
+    flags = ["--drafter", model[1], "--speculation", "on", "--enable-metrics"]
+    with serve(tmp_path_factory.mktemp("server"), model[0], *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="class")
+def parserless(tmp_path_factory, model):
+    """SGLang's own launcher, which must know `none` and still choose the other parser."""
+    tree = sgl_eagle("patch", "apply").stdout.splitlines()[-1]
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model[0]]
+    command += ["--reasoning-parser", "none", "--enable-metrics"]
+    folder = tmp_path_factory.mktemp("parserless")
+    with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up") as server:
+        yield server
+
+
+def continuing(prefix):
+    messages = [QUESTION, {"role": "assistant", "content": prefix}]
+    return {"messages": messages, "continue_final_message": True}
+
+
+def events(server, route, body):
+    with server.post(route, body | {"stream": True}, stream=True) as reply:
+        assert reply.ok, reply.text
+        return [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith(b"data: {")]
+
+
+def chat(server, **fields):
+    """The whole message and the usage, once the stream has given the same under both names."""
+    body = {"model": "m", "messages": [QUESTION], "temperature": 0, "max_tokens": 60} | fields
+    reply = server.post(CHAT, body)
+    assert reply.ok, reply.text
+    message, usage = reply.json()["choices"][0]["message"], reply.json()["usage"]
+    stream = events(server, CHAT, body | {"stream_options": {"include_usage": True}})
+    deltas = [choice["delta"] for event in stream for choice in event["choices"]]
+    for each in (message, *deltas):
+        assert each["reasoning"] == each["reasoning_content"]
+    for field in ("reasoning", "content"):
+        assert "".join(delta.get(field) or "" for delta in deltas) == (message[field] or "")
+    assert stream[-1]["usage"]["reasoning_tokens"] == usage["reasoning_tokens"]
+    return message, usage
+
+
+def respond(server, **fields):
+    """The text of each item from /v1/responses, where the stream gives the same."""
+    name = server.http.get(f"{server.url}/v1/models").json()["data"][0]["id"]
+    body = {"model": name, "input": "Why?", "temperature": 0, "max_output_tokens": 60} | fields
+    whole = server.post("/v1/responses", body).json()
+    texts = [
+        {item["type"]: item["content"][0]["text"] for item in response["output"]}
+        for response in (whole, events(server, "/v1/responses", body)[-1]["response"])
+    ]
+    assert texts[0] == texts[1]
+    return texts[0], whole["usage"]["output_tokens_details"]["reasoning_tokens"]
+
+
+class TestWithNoFlag:
+    def test_the_log_gives_the_parsers_and_why(self, server):
+        assert "Using --reasoning-parser kimi_k2: the prompt opens a think block" in server.log
+        assert "Using --tool-call-parser kimi_k2" in server.log
+
+    def test_speculation_puts_the_end_of_the_thinking_and_the_answer_in_one_chunk(self, server):
+        chunks = []
+        for start in ("", "Let", "Let me"):
+            body = {"model": "m"} | continuing(start)
+            ids = server.post("/tokenize", body).json()["tokens"]
+            texts = [step["text"] for step in server.stream(ids, 60)]
+            chunks += [new.removeprefix(old) for old, new in itertools.pairwise(texts)]
+        assert any(".</think>The" in chunk for chunk in chunks)
+        assert server.metric("sgl_eagle:accepted_drafts_total") > 0
+
+    @pytest.mark.parametrize(
+        ("fields", "reasoning", "content", "counted"),
+        [
+            ({}, THOUGHT, ANSWER, f"{THOUGHT}</think>"),
+            ({"stream_reasoning": False}, THOUGHT, ANSWER, f"{THOUGHT}</think>"),
+            ({"max_tokens": 3}, "Let me work", "", "Let me work"),
+            ({"chat_template_kwargs": {"thinking": False}}, None, ANSWER, ""),
+            ({"chat_template_kwargs": {"thinking": 0}}, None, ANSWER, ""),
+            ({"chat_template_kwargs": {"thinking": None}}, None, ANSWER, ""),
+            (UNOPENED, THOUGHT, ANSWER, f"\n<think>{THOUGHT}</think>"),
+            (UNOPENED | {"messages": [QUESTION, RESULT]}, None, ANSWER, ""),
+            (continuing("Let me"), THOUGHT[6:], ANSWER, f"{THOUGHT[6:]}</think>"),
+            (continuing(f"{THOUGHT}</think>The"), None, ANSWER[3:], ""),
+            (
+                {"separate_reasoning": False},
+                None,
+                f"{THOUGHT}</think>{ANSWER}",
+                f"{THOUGHT}</think>",
+            ),
+            (
+                {"messages": [{"role": "user", "content": f"Show me{QUOTE}"}]},
+                *(THOUGHT, QUOTING, f"{THOUGHT}</think>"),
+            ),
+        ],
+    )
+    def test_the_split_and_the_count(self, server, tokenizer, fields, reasoning, content, counted):
+        message, usage = chat(server, **fields)
+        assert (message["reasoning"], message["content"]) == (reasoning, content)
+        assert usage["reasoning_tokens"] == len(tokenizer.encode(counted))
+        assert server.metric(LEAKS) == 0
+
+    def test_a_tool_call_ends_the_reasoning_and_is_not_counted_in_it(self, server, tokenizer):
+        message, usage = chat(server, tools=TOOLS)
+        assert message["reasoning"] == THOUGHT
+        assert [call["function"]["name"] for call in message["tool_calls"]] == ["look"]
+        assert usage["reasoning_tokens"] == len(tokenizer.encode(THOUGHT))
+        assert usage["completion_tokens"] == len(tokenizer.encode(THOUGHT + CALL)) + 1
+
+    @pytest.mark.parametrize(
+        ("fields", "thinks"),
+        [
+            ({}, True),
+            ({"chat_template_kwargs": {"thinking": 0}}, False),
+            (UNOPENED | {"messages": [QUESTION, RESULT]}, False),
+        ],
+    )
+    def test_a_grammar_binds_the_answer_with_or_without_thinking(self, server, fields, thinks):
+        message, _ = chat(server, regex="The end", **fields)
+        assert message["content"] == "The end"
+        assert message["reasoning"] == (THOUGHT if thinks else None)
+
+    @pytest.mark.parametrize(
+        "fields",
+        [
+            {"reasoning": "r"},
+            {"reasoning_content": "r"},
+            {"reasoning": "r", "reasoning_content": ""},
+            {"reasoning": "", "reasoning_content": "r"},
+        ],
+    )
+    def test_either_name_reaches_the_template(self, server, tokenizer, fields):
+        messages = [QUESTION, {"role": "assistant", "content": "a"} | fields, QUESTION]
+        ids = server.post("/tokenize", {"model": "m", "messages": messages}).json()["tokens"]
+        assert "<think>r</think>a" in tokenizer.decode(ids)
+
+    def test_a_prompt_given_as_token_ids(self, server, tokenizer):
+        text = "<|im_user|>user<|im_middle|>Hi<|im_end|><|im_assistant|>assistant<|im_middle|>"
+        message, _ = chat(server, input_ids=tokenizer.encode(f"{text}<think></think>"))
+        assert (message["reasoning"], message["content"]) == (None, ANSWER)
+
+    def test_an_aborted_stream_gives_up_what_it_held_back(self, server, tokenizer):
+        endless = dict.fromkeys(map(str, tokenizer.encode("</think><|im_end|>")), -100)
+        body = {"model": "m", "messages": [QUESTION], "temperature": 0, "logit_bias": endless}
+        body |= {"stream": True, "stream_reasoning": False, "rid": "endless"}
+        with server.post(CHAT, body, stream=True) as reply:
+            server.post("/abort_request", {"rid": "endless"})
+            lines = [line for line in reply.iter_lines() if line.startswith(b"data: {")]
+        choices = [json.loads(line[6:])["choices"][0] for line in lines]
+        assert choices[-1]["finish_reason"] == "abort"
+        assert "".join(choice["delta"]["reasoning"] or "" for choice in choices).startswith("Let")
+
+    def test_the_anthropic_api(self, server):
+        body = {"model": "m", "messages": [QUESTION], "temperature": 0, "max_tokens": 60}
+        thinking, text = server.post("/v1/messages", body).json()["content"]
+        assert (thinking["thinking"], text["text"]) == (THOUGHT, ANSWER)
+
+    def test_the_responses_api(self, server, tokenizer):
+        count = len(tokenizer.encode(f"{THOUGHT}</think>"))
+        assert respond(server) == ({"reasoning": THOUGHT, "message": ANSWER}, count)
+        assert respond(server, **UNOPENED) == ({"reasoning": THOUGHT, "message": ANSWER}, count + 2)
+        assert respond(server, chat_template_kwargs={"thinking": 0}) == ({"message": ANSWER}, 0)
+
+
+class TestWithTheParserOff:
+    def test_only_that_parser_is_off(self, parserless):
+        info = parserless.http.get(f"{parserless.url}/model_info").json()
+        assert (info["reasoning_parser"], info["tool_call_parser"]) == (None, "kimi_k2")
+
+    def test_each_leak_is_counted_and_the_first_names_the_flag(self, parserless):
+        before = parserless.metric(LEAKS)
+        chat(parserless, chat_template_kwargs={"thinking": False})
+        chat(parserless, separate_reasoning=False)
+        assert parserless.metric(LEAKS) == before
+        message, _ = chat(parserless)
+        assert (message["reasoning"], message["content"]) == (None, f"{THOUGHT}</think>{ANSWER}")
+        chat(parserless, max_tokens=3)
+        chat(parserless, **UNOPENED)
+        respond(parserless)
+        assert (
+            parserless.metric(LEAKS) == before + 8
+        )  # each of the four is asked whole and streamed
+        assert parserless.log.count("Restart with --reasoning-parser kimi_k2.") == 1
+
+
+@pytest.mark.full
+def test_with_special_tags_several_workers_and_incremental_output(tmp_path, model):
+    target = shutil.copytree(model[0], tmp_path / "special")
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(target)
+    assert tokenizer.decode(tokenizer.encode("</think>"), skip_special_tokens=True) == ""
+    flags = ["--tokenizer-worker-num", 2, "--incremental-streaming-output", "--enable-metrics"]
+    with serve(tmp_path, target, "--drafter", model[1], *flags) as server:
+        for fields in ({}, UNOPENED):
+            message, _ = chat(server, **fields)
+            assert (message["reasoning"], message["content"]) == (THOUGHT, ANSWER)
+
+
+@pytest.mark.full
+def test_a_chosen_parser_never_replaces_the_chat_template(tmp_path, tiny_llama):
+    """Given by hand, deepseekv32 makes SGLang write the prompts itself."""
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATES["DeepSeek-V3.2, edited"])
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama[0])
+    with serve(tmp_path, tiny_llama[0], "--chat-template", template) as server:
+        assert "Using --tool-call-parser deepseekv32" in server.log
+        ids = server.post("/tokenize", {"model": "m", "messages": [QUESTION]}).json()["tokens"]
+        assert tokenizer.decode(ids) == "<｜User｜>What is 2 + 3?<｜Assistant｜><think></think>"
+        message, usage = chat(server)
+        assert message["content"] and not message["reasoning"] and not usage["reasoning_tokens"]
