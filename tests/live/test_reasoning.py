@@ -1,5 +1,6 @@
 """A tiny model that thinks, served with speculation on and no reasoning flag."""
 
+import asyncio
 import itertools
 import json
 import shutil
@@ -8,6 +9,9 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
+from sgl_eagle.client import Client
+from sgl_eagle.drafter.generate import _Template, _Writer
+from sgl_eagle.drafter.settings import GenerateSettings
 from support import thinker
 from support.servers import launch, serve, sgl_eagle
 from support.templates import TEMPLATES
@@ -43,10 +47,16 @@ def parserless(tmp_path_factory, model):
     """SGLang's own launcher, which must know `none` and still choose the other parser."""
     tree = sgl_eagle("patch", "apply").stdout.splitlines()[-1]
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model[0]]
+    command += ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", model[1]]
     command += ["--reasoning-parser", "none", "--enable-metrics"]
     folder = tmp_path_factory.mktemp("parserless")
     with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up") as server:
         yield server
+
+
+def check(server):
+    result = sgl_eagle("check", server.url, "--json")
+    return result.returncode, json.loads(result.stdout)
 
 
 def continuing(prefix):
@@ -93,6 +103,15 @@ class TestWithNoFlag:
     def test_the_log_gives_the_parsers_and_why(self, server):
         assert "Using --reasoning-parser kimi_k2: the prompt opens a think block" in server.log
         assert "Using --tool-call-parser kimi_k2" in server.log
+
+    def test_check_passes(self, server):
+        status, report = check(server)
+        assert status == 0
+        assert {name: each["status"] for name, each in report["checks"].items()} == dict.fromkeys(
+            report["checks"], "ok"
+        )
+        assert sorted(report["reasoning_fields"]) == ["reasoning", "reasoning_content"]
+        assert report["accept_length"] > 1.5
 
     def test_speculation_puts_the_end_of_the_thinking_and_the_answer_in_one_chunk(self, server):
         chunks = []
@@ -145,9 +164,9 @@ class TestWithNoFlag:
     @pytest.mark.parametrize(
         ("fields", "thinks"),
         [
+            (UNOPENED | {"messages": [QUESTION, RESULT]}, False),
             ({}, True),
             ({"chat_template_kwargs": {"thinking": 0}}, False),
-            (UNOPENED | {"messages": [QUESTION, RESULT]}, False),
         ],
     )
     def test_a_grammar_binds_the_answer_with_or_without_thinking(self, server, fields, thinks):
@@ -165,9 +184,25 @@ class TestWithNoFlag:
         ],
     )
     def test_either_name_reaches_the_template(self, server, tokenizer, fields):
-        messages = [QUESTION, {"role": "assistant", "content": "a"} | fields, QUESTION]
+        call = {"id": "functions.look:0", "function": {"name": "look", "arguments": "{}"}}
+        turn = {"role": "assistant", "content": "a", "tool_calls": [call]} | fields
+        messages = [QUESTION, turn, RESULT]
         ids = server.post("/tokenize", {"model": "m", "messages": messages}).json()["tokens"]
         assert "<think>r</think>a" in tokenizer.decode(ids)
+
+    def test_training_data_keeps_the_thinking_that_the_template_drops(
+        self, server, model, tokenizer
+    ):
+        turn = {"role": "assistant", "content": ANSWER, "reasoning_content": THOUGHT}
+        assert THOUGHT not in tokenizer.apply_chat_template([QUESTION, turn], tokenize=False)
+
+        async def sample():
+            async with Client(server.url) as client:
+                return await _Writer(client, _Template(model[0], False), GenerateSettings()).write(
+                    0
+                )
+
+        assert f"<think>{THOUGHT}</think>" in tokenizer.decode(asyncio.run(sample()).token_ids)
 
     def test_a_prompt_given_as_token_ids(self, server, tokenizer):
         text = "<|im_user|>user<|im_middle|>Hi<|im_end|><|im_assistant|>assistant<|im_middle|>"
@@ -201,6 +236,13 @@ class TestWithTheParserOff:
     def test_only_that_parser_is_off(self, parserless):
         info = parserless.http.get(f"{parserless.url}/model_info").json()
         assert (info["reasoning_parser"], info["tool_call_parser"]) == (None, "kimi_k2")
+
+    def test_check_fails_and_names_the_cause(self, parserless):
+        status, report = check(parserless)
+        finding = report["checks"]["reasoning"]
+        assert (status, finding["status"]) == (1, "fail")
+        assert "thinking is in `content`" in finding["detail"]
+        assert "--reasoning-parser kimi_k2" in finding["fix"]
 
     def test_each_leak_is_counted_and_the_first_names_the_flag(self, parserless):
         before = parserless.metric(LEAKS)

@@ -27,7 +27,7 @@ TEMPLATE = """
 {%- endif %}
 {%- for m in messages %}
   {%- if m.role == 'assistant' %}<|im_assistant|>assistant<|im_middle|><think>
-    {{- m.reasoning_content or '' }}</think>
+    {{- m.reasoning_content if m.tool_calls else '' }}</think>
   {%- elif m.role == 'user' %}<|im_user|>user<|im_middle|>
   {%- else %}<|im_system|>{{ m.role }}<|im_middle|>
   {%- endif %}
