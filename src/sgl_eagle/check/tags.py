@@ -2,17 +2,9 @@
 
 import re
 
-PAIRS = (
-    ("<think>", "</think>"),
-    ("<mm:think>", "</mm:think>"),  # MiniMax-M3
-    ("<seed:think>", "</seed:think>"),
-    ("<ernie:think>", "</ernie:think>"),
-    ("◁think▷", "◁/think▷"),  # Kimi-VL
-    ("[THINK]", "[/THINK]"),  # Mistral
-    ("<|channel>", "<channel|>"),  # Gemma 4
-    ("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
-    ("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
-)
+from sgl_eagle.reasoning.tags import FORMATS, HARMONY_PARSER
+
+PAIRS = [(each.opening, each.closing) for each in FORMATS if each.parser != HARMONY_PARSER]
 # gpt-oss frames its channels with special tokens. Where the server skips those, the channels' names
 # are left glued to the text: "analysisThe user asks...assistantfinal5".
 _CHANNELS = r"<\|(?:channel|message|start|end)\|>|\Aanalysis(?=[A-Z])|assistantfinal"
