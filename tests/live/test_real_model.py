@@ -154,6 +154,23 @@ def test_drafting_stops_and_resumes_within_one_request(chain, reference, prompts
         reference.assert_greedy(prompt, each)
 
 
+def test_text_written_while_off_is_drafted_from_as_well_as_any(chain, prompts):
+    def go_on_from(replies):
+        texts = [p + reply["output_ids"] for p, reply in zip(prompts, replies, strict=True)]
+        stats = [chain.generate(text, 32, ignore_eos=True)["meta_info"] for text in texts]
+        assert all(s["cached_tokens"] >= len(t) - 2 for s, t in zip(stats, texts, strict=True))
+        chain.flush()
+        return sum(each["spec_verify_ct"] for each in stats)
+
+    chain.flush()
+    undrafted = chain.generate(prompts, 32, ignore_eos=True)
+    assert all(reply["meta_info"]["spec_num_proposed_drafts"] <= 6 for reply in undrafted)
+    after_off = go_on_from(undrafted)
+    never_off = go_on_from([chain.generate(prompt, 32, ignore_eos=True) for prompt in prompts])
+    assert after_off == pytest.approx(never_off, rel=0.02)
+    assert never_off < 4 * 31 / 1.3
+
+
 @pytest.mark.parametrize("others", [THRESHOLD - 1, THRESHOLD])
 def test_only_a_batch_above_the_threshold_goes_undrafted(chain, prompts, others):
     streams = [chain.stream(prompts[1], 2000, ignore_eos=True) for _ in range(others)]
