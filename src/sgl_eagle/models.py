@@ -81,13 +81,13 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes())
-        return {**config, **config.get("text_config", {})}
+        return {**config, **(config.get("text_config") or {})}
     except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise SglEagleError(f"cannot read {path}: {error}") from None
+        raise SglEagleError(f"cannot read {path}: {error}. It must hold one JSON object.") from None
 
 
-def tensor_shapes(file: Path) -> dict[str, list[int]]:
-    """The tensors of a safetensors file, from its header."""
+def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and each tensor's entry."""
     try:
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
@@ -98,9 +98,14 @@ def tensor_shapes(file: Path) -> dict[str, list[int]]:
         end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
         if file.stat().st_size < end:
             raise ValueError(f"it has {file.stat().st_size} of {end} bytes")
-        return {name: entry["shape"] for name, entry in header.items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        fields = ("dtype", "shape", "data_offsets")
+        return 8 + length, {name: {key: e[key] for key in fields} for name, e in header.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise SglEagleError(f"{file} is damaged: {error}. Download or copy it again.") from None
+
+
+def tensor_shapes(file: Path) -> dict[str, list[int]]:
+    return {name: entry["shape"] for name, entry in safetensors_header(file)[1].items()}
 
 
 def count_parameters(folder: Path) -> int:

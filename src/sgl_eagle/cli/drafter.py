@@ -1,4 +1,4 @@
-"""`sgl-eagle drafter generate | extract | train`: three steps from a model to its drafter."""
+"""`sgl-eagle drafter`: check a drafter, or make one with generate, extract and train."""
 
 import argparse
 import dataclasses
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sgl_eagle.drafter.settings import GenerateSettings, TrainSettings
+from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
-from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.options import BUILTIN_DRAFTER, parse_options
+from sgl_eagle.models import Model, read_config
 
 Settings = TypeVar("Settings", GenerateSettings, TrainSettings)
 
@@ -49,6 +51,13 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--out", type=Path, required=True, help=out)
         return sub
 
+    summary = "check a drafter against a target, whose weights are not read"
+    check = steps.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    check.add_argument("drafter", metavar="PATH", help=_TARGET)
+    check.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
+    check.add_argument("--json", action="store_true", help="report as JSON")
+    add_convention_flag(check)
+
     generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
     generate.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
     _add_settings(generate, GenerateSettings)
@@ -65,11 +74,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check(arguments: argparse.Namespace) -> int:
+    from sgl_eagle.drafter.builtin import builtin_drafter
+    from sgl_eagle.drafter.check import check_drafter
+
+    target = Model(arguments.target, "target")
+    config = read_config(target.locate())
+    if arguments.drafter == BUILTIN_DRAFTER:
+        folder = builtin_drafter(target.fetch())
+    else:
+        folder = Model(arguments.drafter, "drafter").fetch()
+    report = check_drafter(folder, config, arguments.convention)
+    print(json.dumps(report.as_json()) if arguments.json else report.as_text())
+    return 0 if report.verdict == "good" else 1
+
+
 def run(argv: Sequence[str]) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest and (arguments.step == "train" or not rest[0].startswith("-")):
+    if rest and (arguments.step in ("check", "train") or not rest[0].startswith("-")):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if arguments.step == "check":
+        return _check(arguments)
     target = dataclasses.replace(parse_options(rest), model=arguments.target)
     out = arguments.out
     # The steps import torch, which --help and a usage error should not wait for.

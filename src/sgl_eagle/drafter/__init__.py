@@ -1,1 +1,1 @@
-"""Making drafters (generate, extract, train), and the one that ships with the package."""
+"""Checking and making drafters, and the one that ships with the package."""
