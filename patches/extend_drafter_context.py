@@ -3,18 +3,22 @@
 Most published drafters' do. Past that length a drafter can only be accepted less often.
 """
 
-from sgl_eagle.patching import Patch, ReplaceExpression
+from sgl_eagle.patching import InsertBefore, Patch
 
 PATCH = Patch(
     purpose="Let a drafter follow the target past its own max_position_embeddings",
     versions="==1.0.1",
     upstream="not submitted; upstream needs a variable that lifts the target's limit too",
     edits=(
-        ReplaceExpression(
+        InsertBefore(
             file="srt/configs/model_config.py",
             scope="ModelConfig._derive_context_length",
-            anchor="envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.get()",
-            code="(is_draft_model or envs.SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN.get())",
+            anchor="if context_length is not None: ...",
+            code="""
+                if is_draft_model and (context_length or 0) > derived_context_len:
+                    derived_context_len = context_length
+                    self.hf_text_config.max_position_embeddings = context_length
+            """,
         ),
     ),
 )
