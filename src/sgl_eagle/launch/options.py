@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import yaml
 
+from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,6 +21,7 @@ class Options:
 
     model: str | None = None
     drafter: str | None = None
+    convention: str | None = None
     speculation: str | None = None
     algorithm: str | None = None
     threshold: int | None = None
@@ -71,6 +73,7 @@ def _consumed() -> argparse.ArgumentParser:
         metavar="PATH",
         help=f"an EAGLE-3 drafter: a folder, a Hugging Face id or '{BUILTIN_DRAFTER}'",
     )
+    add_convention_flag(parser)
     add(
         "--speculation",
         "--eagle-speculation",

@@ -1,6 +1,5 @@
 """From options to a server that is ready to start. The quickest checks come first."""
 
-import argparse
 import dataclasses
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 from sgl_eagle.console import say
 from sgl_eagle.drafter.builtin import builtin_drafter
 from sgl_eagle.drafter.handover import admit, served_folder
-from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import ReportedError
 from sgl_eagle.launch.hardware import detect_hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
@@ -36,21 +34,12 @@ def _url(options: Options) -> str:
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{options.port}"
 
 
-def _take_convention(options: Options) -> tuple[Options, str | None]:
-    parser = argparse.ArgumentParser("sgl-eagle serve", add_help=False, allow_abbrev=False)
-    add_convention_flag(parser)
-    taken, rest = parser.parse_known_args(options.rest)
-    return dataclasses.replace(options, rest=tuple(rest)), taken.convention
-
-
-def _checked(
-    options: Options, drafter: Path, target: Model, convention: str | None
-) -> tuple[Options, Path]:
+def _checked(options: Options, drafter: Path, target: Model) -> tuple[Options, Path]:
     """The options and the folder with which SGLang runs this drafter as it was trained."""
     algorithm = (options.algorithm or "EAGLE3").upper()
     if algorithm not in ("EAGLE3", "EAGLE", "NEXTN"):
         return options, drafter
-    report = admit(drafter, target, convention, eagle3=algorithm == "EAGLE3")
+    report = admit(drafter, target, options.convention, eagle3=algorithm == "EAGLE3")
     if report.layout is None:
         return options, drafter
     if algorithm != "EAGLE3":
@@ -60,7 +49,6 @@ def _checked(
 
 
 def prepare(options: Options, environment: Mapping[str, str] | None = None) -> tuple[Plan, Server]:
-    options, convention = _take_convention(options)
     hardware = detect_hardware()
     plan = make_plan(options, hardware)
     environment = {**plan.environment, **(environment or {})}
@@ -86,15 +74,13 @@ def prepare(options: Options, environment: Mapping[str, str] | None = None) -> t
     # The drafter comes first, so that a wrong one does not wait for the target's download.
     folders = {"drafter": ours["drafter"].fetch(weights=weights)} if "drafter" in ours else {}
     if folders and weights:
-        options, folders["drafter"] = _checked(
-            options, folders["drafter"], models["model"], convention
-        )
+        options, folders["drafter"] = _checked(options, folders["drafter"], models["model"])
     if "model" in ours:
         folders["model"] = ours["model"].fetch(weights=weights)
     check_memory(plan, hardware, list(folders.values()))
     if plan.drafter == BUILTIN_DRAFTER:
         builtin = builtin_drafter(folders.get("model", Path(plan.model)))
-        options, folders["drafter"] = _checked(options, builtin, models["model"], convention)
+        options, folders["drafter"] = _checked(options, builtin, models["model"])
     announced, plan = plan.decisions["speculation"], make_plan(options, hardware)
     if plan.decisions["speculation"] != announced:
         say(f"speculation: {plan.decisions['speculation']}")
