@@ -1,0 +1,249 @@
+"""`sgl-eagle bench sweep | report`: measure speculation across concurrency, and report on it."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.bench import servers
+from sgl_eagle.bench.arms import hide_secrets, running_arms, started_arms
+from sgl_eagle.bench.machine import describe_machine
+from sgl_eagle.bench.results import (
+    FILE,
+    PromptSet,
+    Results,
+    Settings,
+    begin_or_resume,
+    check_folder,
+    load,
+)
+from sgl_eagle.bench.schedule import make_groups
+from sgl_eagle.bench.sweep import Sweep
+from sgl_eagle.bench.workload import Workload, choose_prompts
+from sgl_eagle.console import say
+from sgl_eagle.drafter.formats import exclusive
+from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.launch.hardware import detect_hardware
+from sgl_eagle.launch.options import DEFAULT_MODEL, parse_options
+from sgl_eagle.prompts import open_text
+
+DEFAULT_ARMS = ["off", "on", "auto"]
+DEFAULT_CONCURRENCY = [1, 4, 16, 32]
+
+
+def _number(kind: type, least: float, most: float) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        what = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {what} from {least} to {most}, not {text!r}")
+
+    return parse
+
+
+def _list(item: Callable[[str], Any], *, unique: bool = True) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        values = [item(part.strip()) for part in text.split(",")]
+        if unique and len(set(values)) < len(values):
+            raise argparse.ArgumentTypeError(f"{text} names a value twice")
+        return values
+
+    return parse
+
+
+def _sweep_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sgl-eagle bench sweep",
+        usage="%(prog)s [MODEL] --out DIR [options] [any flag of serve]",
+        description="Start a server for each arm, and compare them across concurrency.",
+        epilog="Any other flag, such as --drafter or --tp-size, goes to every arm's server.",
+        allow_abbrev=False,
+    )
+    count = _number(int, 1, 100_000)
+
+    def add(flag: str, metavar: str, kind: Any, text: str, default: Any = None) -> None:
+        text += "" if default is None else " (default: %(default)s)"
+        parser.add_argument(flag, metavar=metavar, type=kind, default=default, help=text)
+
+    add("--out", "DIR", Path, "the folder for the results. The same command resumes in it")
+    add("--definition", "FILE", Path, "a file of these flags. The command line wins over it")
+    add(
+        "--arms",
+        "A,B",
+        _list(str),
+        "of off, on, auto, stock and stock-adaptive, with settings as in on:depth=2 or "
+        f"on:threshold=8 (default: {','.join(DEFAULT_ARMS)})",
+    )
+    parser.add_argument(
+        "--url",
+        action="append",
+        metavar="[NAME=]URL",
+        help="a running server to measure, in place of --arms. Repeat it to compare with the first",
+    )
+    add("--depth", "N,N", _list(_number(int, 1, 64)), "run the arms on and stock at each depth")
+    levels = ",".join(map(str, DEFAULT_CONCURRENCY))
+    add("--concurrency", "N,N", _list(_number(int, 1, 10_000)), "users at once", levels)
+    add(
+        "--repeats",
+        "N[,N]",
+        _list(count, unique=False),
+        "one count, or one for each level (default: 10 at concurrency 1, falling to 4 at 16)",
+    )
+    add("--prompts", "FILE", Path, "text, JSON or JSON Lines, up to 1 GB (default: a built-in set)")
+    add("--max-tokens", "N", count, "the limit of each reply", 64)
+    add("--requests-per-user", "N", count, "in each cell", 1)
+    add("--temperature", "T,T", _list(_number(float, 0, 100)), "0 is greedy", "0")
+    add("--top-p", "P", _number(float, 0.001, 1), "above temperature 0", 1.0)
+    add("--context", "N,N", _list(_number(int, 0, 10**7)), "tokens put before each prompt", "0")
+    add("--seed", "N", int, "for the order of prompts, and for sampling", 0)
+    add("--warmup-tokens", "N", count, "the limit of each warm-up reply", 24)
+    add("--side-by-side", "N", count, "servers up at once; 1 runs in turn (default: all that fit)")
+    add("--timeout", "SECONDS", _number(float, 0.001, 10**6), "for each request", 600)
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+    return parser
+
+
+def _read_definition(path: Path) -> list[str]:
+    with open_text(path) as file:
+        try:
+            return shlex.split(file.read().replace("\\\n", " "), comments=True)
+        except ValueError as error:
+            raise UsageError(f"cannot read the flags in {path}: {error}") from None
+
+
+def parse_sweep(argv: Sequence[str]) -> tuple[argparse.Namespace, str | None, list[str]]:
+    """The sweep's own flags, the model, and the flags for `serve`."""
+    parser = _sweep_parser()
+    parser.add_argument("--model", "--model-path", help=argparse.SUPPRESS)
+    arguments, _ = parser.parse_known_args(argv)
+    sources = [_read_definition(arguments.definition)] if arguments.definition else []
+    arguments, flags = argparse.Namespace(), []
+    for words in [*sources, argv]:
+        arguments, rest = parser.parse_known_args(words, arguments)
+        if rest and not rest[0].startswith("-"):
+            arguments.model = rest.pop(0)
+        if rest and not rest[0].startswith("-"):
+            parser.error(f"unexpected argument {rest[0]!r}. Lists take commas, as in 1,4,16")
+        flags += rest
+    if arguments.out is None:
+        parser.error("--out DIR is required")
+    return arguments, arguments.model, flags
+
+
+def _repeats(given: list[int] | None, levels: list[int]) -> list[int]:
+    if given is None:
+        # A cell with few users is quick and has few prompts, so it gets more repeats.
+        return [max(4, round(10 / users**0.33)) for users in levels]
+    if len(given) not in (1, len(levels)):
+        raise UsageError(f"--repeats needs one count, or one for each of the {len(levels)} levels")
+    return given * len(levels) if len(given) == 1 else given
+
+
+def read_settings(
+    arguments: argparse.Namespace, model: str | None, flags: list[str], prompts: PromptSet
+) -> Settings:
+    if arguments.url:
+        key = argparse.ArgumentParser(add_help=False)
+        key.add_argument("--api-key")
+        unused = key.parse_known_args(flags)[1]
+        unused += ["--arms"] * bool(arguments.arms) + ["--depth"] * bool(arguments.depth)
+        if unused:
+            flag = unused[0].partition("=")[0]
+            raise UsageError(f"{flag} does not go with --url, whose servers already run")
+        arms = running_arms(arguments.url)
+    else:
+        arms = started_arms(arguments.arms or DEFAULT_ARMS, arguments.depth or ())
+        model = model or parse_options(flags).model or DEFAULT_MODEL
+    repeats = _repeats(arguments.repeats, arguments.concurrency)
+    levels = dict(sorted(zip(arguments.concurrency, repeats, strict=True)))
+    return Settings(
+        model=model,
+        arms=arms,
+        serve_flags=[] if arguments.url else hide_secrets(flags),
+        prompts=prompts,
+        concurrency=list(levels),
+        repeats=list(levels.values()),
+        requests_per_user=arguments.requests_per_user,
+        max_tokens=arguments.max_tokens,
+        warmup_tokens=min(arguments.warmup_tokens, arguments.max_tokens),
+        temperature=sorted(arguments.temperature),
+        top_p=arguments.top_p,
+        context=sorted(arguments.context),
+        seed=arguments.seed,
+    )
+
+
+def _sweep(argv: Sequence[str]) -> int:
+    arguments, model, flags = parse_sweep(argv)
+    out = arguments.out
+    check_folder(out)
+    prompts, prompt_set = choose_prompts(arguments.prompts, arguments.seed)
+    settings = read_settings(arguments, model, flags, prompt_set)
+    hardware, names = detect_hardware(), [arm.name for arm in settings.arms]
+    plans, room = {}, arguments.side_by_side
+    if not arguments.url:
+        users, sampled = max(settings.concurrency), any(settings.temperature)
+        serve = [f"--model-path={settings.model}", *flags]
+        plans = servers.plan_arms(settings.arms, serve, users, sampled, hardware)
+        room = room or servers.room_for(plans[names[0]], hardware)
+    room = room or len(names)
+    with exclusive(out / FILE):
+        fresh = Results(
+            settings=settings,
+            machine=describe_machine(hardware, list(plans.values())),
+            groups=make_groups(names, room),
+            interleaved=room > 1,
+        )
+        results = begin_or_resume(out, fresh, keep_groups=arguments.side_by_side is None)
+        workload, api_key = Workload(settings, prompts), parse_options(flags).api_key
+        try:
+            Sweep(out, results, workload, hardware, plans, api_key, arguments.timeout).run()
+        except KeyboardInterrupt:
+            say("stopped. Finished cells are saved, and the same command resumes.")
+            raise
+        _report(results, out, arguments.json)
+    if failed := sum(cell.failed for cell in results.cells):
+        raise SglEagleError(f"{failed} requests failed. The report says why.")
+    return 0
+
+
+def _report(results: Results, folder: Path, as_json: bool) -> None:
+    from sgl_eagle.bench.report import PAGE, Report  # matplotlib takes a second to import.
+
+    if not results.cells:
+        raise SglEagleError(f"{folder / FILE} has no finished cell yet. Run the sweep again.")
+    report = Report(results)
+    print(json.dumps(report.data(), indent=2) if as_json else report.text(), flush=True)
+    report.write(folder)
+    say(f"wrote {folder / PAGE}")
+
+
+def _redraw(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="sgl-eagle bench report", description="Draw a sweep's report again from its results."
+    )
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the sweep's --out")
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+    arguments = parser.parse_args(argv)
+    folder = arguments.folder.parent if arguments.folder.name == FILE else arguments.folder
+    _report(load(folder), folder, arguments.json)
+    return 0
+
+
+_STEPS = {
+    "sweep": (_sweep, "compare speculation on and off across concurrency"),
+    "report": (_redraw, "draw a sweep's report again"),
+}
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="sgl-eagle bench", description="Measure speculation.")
+    steps = parser.add_subparsers(dest="step", required=True)
+    for name, (_, summary) in _STEPS.items():
+        steps.add_parser(name, help=summary)
+    return _STEPS[parser.parse_args(argv[:1]).step][0](argv[1:])
