@@ -60,6 +60,12 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
     generate.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
+    generate.add_argument(
+        "--prompts",
+        metavar="FILE",
+        type=Path,
+        help="answer these (default: the target invents some)",
+    )
     _add_settings(generate, GenerateSettings)
 
     extract = step("extract", "capture the target's hidden states", "their folder", _SERVER_FLAGS)
@@ -103,7 +109,7 @@ def run(argv: Sequence[str]) -> int:
         settings = _read_settings(arguments, GenerateSettings)
         from sgl_eagle.drafter.generate import generate
 
-        generate(target, out, settings)
+        generate(target, out, settings, arguments.prompts)
         print(f"Wrote {out}. Next: sgl-eagle drafter extract {out} --out FOLDER")
     elif arguments.step == "extract":
         from sgl_eagle.drafter.extract import extract
