@@ -1,7 +1,7 @@
 """Intervals, acceptance, rows and advice, on measurements whose truth is known."""
 
-import random
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 
 import numpy as np
 import prometheus_client
@@ -140,10 +140,13 @@ CAPPED = "--speculation=on --speculative-disable-batch-threshold="
     ],
 )
 def test_advice(sweep_of, ratios, flags, finding):
-    rng = random.Random(0)
+    noise = defaultdict(lambda: itertools.cycle([0.95, 1.05]))
 
     def speed(arm, users, _):
-        return ratios.get(arm, [1, 1, 1])[[1, 4, 16].index(users)] * rng.uniform(0.93, 1.07)
+        if arm == "off":
+            return 1
+        swing = next(noise[arm, users]) ** (-1 if arm == "auto" else 1)
+        return ratios[arm][[1, 4, 16].index(users)] * swing
 
     results = sweep_of(list(ratios), speed, repeats=[8, 8, 8])
     advice = advise(results, summarise(results))

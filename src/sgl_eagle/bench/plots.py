@@ -1,6 +1,7 @@
 """The report's plots, as PNG. Each has a row of panels for each kind of traffic."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -118,7 +119,8 @@ def _draw(results: Results, rows: Sequence[Row], panels: Sequence[Panel]) -> byt
             axes.set_title(traffic)
         handles, labels = line[0].get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
-    figure.suptitle(title(results), wrap=True, fontsize="medium", fontweight="bold")
+    heading = textwrap.fill(title(results), 65 * len(panels))
+    figure.suptitle(heading, fontsize="medium", fontweight="bold")
     if legend:
         columns = min(len(legend), 4 * len(panels))
         figure.legend(

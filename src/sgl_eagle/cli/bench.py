@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,9 +112,12 @@ def _sweep_parser() -> argparse.ArgumentParser:
 def _read_definition(path: Path) -> list[str]:
     with open_text(path) as file:
         try:
-            return shlex.split(file.read().replace("\\\n", " "), comments=True)
+            words = shlex.split(file.read().replace("\\\n", " "), comments=True)
         except ValueError as error:
             raise UsageError(f"cannot read the flags in {path}: {error}") from None
+    if not words:
+        raise UsageError(f"--definition {path} holds no flags")
+    return words
 
 
 def parse_sweep(argv: Sequence[str]) -> tuple[argparse.Namespace, str | None, list[str]]:
@@ -218,7 +222,8 @@ def _report(results: Results, folder: Path, as_json: bool) -> None:
     if not results.cells:
         raise SglEagleError(f"{folder / FILE} has no finished cell yet. Run the sweep again.")
     report = Report(results)
-    print(json.dumps(report.data(), indent=2) if as_json else report.text(), flush=True)
+    text = json.dumps(report.data(), indent=2) if as_json else report.text()
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
     report.write(folder)
     say(f"wrote {folder / PAGE}")
 
