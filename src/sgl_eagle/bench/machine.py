@@ -44,7 +44,7 @@ def _digest(files: Iterable[Path]) -> str:
 
 def _server_code() -> str:
     """The version number stays the same while a checkout is edited."""
-    packages = ("patches", "kernels", "speculation", "cpu", "launch")
+    packages = ("patches", "kernels", "speculation", "reasoning", "cpu", "launch")
     folders = [Path(import_module(f"sgl_eagle.{name}").__path__[0]) for name in packages]
     return _digest(file for folder in folders for file in sorted(folder.glob("*.py")))
 
