@@ -198,9 +198,8 @@ class TestWithNoFlag:
 
         async def sample():
             async with Client(server.url) as client:
-                return await _Writer(client, _Template(model[0], False), GenerateSettings()).write(
-                    0
-                )
+                writer = _Writer(client, _Template(model[0], False), GenerateSettings())
+                return await writer.write(0, [QUESTION])
 
         assert f"<think>{THOUGHT}</think>" in tokenizer.decode(asyncio.run(sample()).token_ids)
 
