@@ -22,6 +22,10 @@ PATCH = Patch(
                 dist_init_method = private_rendezvous(dist_init_method)
             """,
         ),
+        # No rank is bound to a NUMA node, so memory is not split by them, and lscpu is not needed.
+        ReplaceExpression(
+            file="srt/utils/device.py", anchor="len(get_cpu_ids_by_node()) or 1", code="1", count=2
+        ),
         ReplaceExpression(
             file="srt/distributed/parallel_state.py",
             scope="GroupCoordinator.__init__",
