@@ -23,6 +23,15 @@ def test_the_whole_drafter_runs_once_before_a_request_is_drafted_again():
     assert rounds(schedule, ["a", "ab", "a", "a", "ab", "c"]) == [on, off, priming, on, off, on]
 
 
+def test_a_prefill_makes_no_draft_only_after_a_round_that_made_none():
+    schedule = Schedule(lambda _: (3, 1), threshold=1, kv_only=True)
+    assert not schedule.skip_first_draft()
+    rounds(schedule, ["ab"])
+    assert schedule.skip_first_draft()
+    assert rounds(schedule, ["c", "c"]) == [(0, False), (3, False)]
+    assert not schedule.skip_first_draft()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_request_is_drafted_from_a_pass_that_made_no_draft(seed):
     rng = random.Random(seed)
@@ -31,7 +40,7 @@ def test_no_request_is_drafted_from_a_pass_that_made_no_draft(seed):
     for _ in range(200):
         has_draft = {name: value for name, value in has_draft.items() if rng.random() < 0.8}
         while not has_draft or rng.random() < 0.3:
-            has_draft[next(names)] = True  # Its prefill made one.
+            has_draft[next(names)] = rng.random() < 0.5 or not schedule.skip_first_draft()
         round_ = schedule.next_round(list(has_draft), [100] * len(has_draft))
         assert round_.depth == 0 or all(has_draft.values())
         has_draft = dict.fromkeys(has_draft, not round_.kv_only)

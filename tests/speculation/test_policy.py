@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -57,6 +58,29 @@ def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay):
     simulation = Simulation(cost, noise=noise, delay=delay, seed=delay)
     for batch in random.Random(delay).sample(BATCHES, len(BATCHES)):
         assert simulation.run([batch] * 1000, chances).share_of_best > 0.97, batch
+
+
+def small_cpu(batch, context, depth):
+    """Fitted to the default model on 2 cores, where depth 1 about ties per round from 16 up."""
+    rows = batch * (depth + 1)
+    drafting = 2 + 0.15 * batch + 2.7 * depth if depth else 0
+    return (18 + max(20, 8 + 0.8 * rows) + 0.5 * rows + 0.9 * batch + drafting) / 1000
+
+
+@pytest.mark.parametrize(
+    ("cost", "chances", "noise", "tokens"),
+    [(small_cpu, FAIR, 0.08, 64), (kimi, GOOD, 0.02, 128), (dense_gpu, GOOD, 0.02, 128)],
+)
+def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(cost, chances, noise, tokens):
+    simulation = Simulation(cost, noise=noise)
+    for batch in (1, 4, 16, 32, 64):
+        seconds = Counter()
+        for _ in range(max(12, 100 // batch)):
+            texts = simulation.texts(batch, chances, tokens)
+            for fixed in (None, 0, 1, 2, 3):
+                seconds[fixed] += simulation.burst(texts, fixed)
+        assert seconds[0] / seconds[None] > 0.98, batch
+        assert min(seconds.values()) / seconds[None] > 0.97, batch
 
 
 def test_the_crossover_moves_with_the_context_length():

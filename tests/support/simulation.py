@@ -1,10 +1,12 @@
 """The real schedule and policy, driven by made-up round times and acceptance."""
 
+import itertools
 import math
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from sgl_eagle.speculation.bursts import Bursts
 from sgl_eagle.speculation.depths import Schedule
 from sgl_eagle.speculation.policy import AutoPolicy
 
@@ -34,10 +36,15 @@ class Simulation:
         self._cost, self._deepest, self._noise, self._delay = cost, deepest, noise, delay
         self._rng = random.Random(seed)
         self._policy = AutoPolicy(deepest)
-        self._schedule = Schedule(self._policy.decide, threshold, kv_only=True)
+        self._bursts = Bursts(deepest)
+        self._schedule = Schedule(self._decide, threshold, kv_only=True)
+        self._names = itertools.count()
         self._in_flight = deque()
         self._slowness = 0
         self._depth = None
+
+    def _decide(self, load):
+        return self._policy.decide(load, self._bursts.drag())
 
     def _accepted(self, chances, depth):
         return next((n for n in range(depth) if self._rng.random() >= chances[n]), depth)
@@ -48,21 +55,53 @@ class Simulation:
         stall = 3 if self._rng.random() < 0.01 else 1
         return stall * math.exp(self._slowness + self._rng.gauss(0, self._noise))
 
+    def _round(self, left, accept, context):
+        """`accept(request, depth)` counts drafts. Gives the depth, seconds and those counts."""
+        self._bursts.record(left)
+        round_ = self._schedule.next_round(list(left), [context] * len(left))
+        seconds = self._cost(len(left), context, round_.depth)
+        accepted = [accept(request, round_.depth) for request in left]
+        self._in_flight.append((round_, accepted, seconds * self._disturbance()))
+        if len(self._in_flight) > self._delay:
+            ended, counts, measured = self._in_flight.popleft()
+            if ended.load is not None:
+                self._policy.record_acceptance(ended.load, ended.depth, counts)
+                self._policy.record_time(ended.load, ended.depth, measured)
+        return round_.depth, seconds, accepted
+
+    def texts(self, requests, chances, tokens):
+        """For each request and token, the drafts that would be accepted there. Requests differ."""
+        lucks = [self._rng.gauss(0, 0.08) for _ in range(requests)]
+        own = [[chance + luck for chance in chances] for luck in lucks]
+        return [[self._accepted(each, self._deepest) for _ in range(tokens)] for each in own]
+
+    def burst(self, texts, fixed=None, context=300):
+        """Seconds until the last of these requests is written, by the policy or a fixed depth."""
+        texts = {next(self._names): text for text in texts}
+        left, total = {request: len(text) for request, text in texts.items()}, 0
+
+        def accept(request, depth):
+            return min(depth, texts[request][-left[request]])
+
+        while left:
+            if fixed is None:
+                _, seconds, accepted = self._round(left, accept, context)
+            else:
+                seconds = self._cost(len(left), context, fixed)
+                accepted = [accept(request, fixed) for request in left]
+            total += seconds
+            after = zip(left.items(), accepted, strict=True)
+            left = {request: n - 1 - run for (request, n), run in after if n > 1 + run}
+        return total
+
     def run(self, batches, chances, context=300):
         """One round for each batch size. The outcome is in expectation, given the depths chosen."""
         outcome = Outcome()
         for batch in batches:
-            round_ = self._schedule.next_round(range(batch), [context] * batch)
-            depth = round_.depth
-            seconds = self._cost(batch, context, depth)
-            accepted = [self._accepted(chances, depth) for _ in range(batch)]
-            self._in_flight.append((round_, accepted, seconds * self._disturbance()))
-            if len(self._in_flight) > self._delay:
-                ended, accepted, measured = self._in_flight.popleft()
-                if ended.load is not None:
-                    self._policy.record_acceptance(ended.load, ended.depth, accepted)
-                    self._policy.record_time(ended.load, ended.depth, measured)
-
+            endless = dict.fromkeys(range(batch), 10**9)
+            depth, seconds, _ = self._round(
+                endless, lambda _, depth: self._accepted(chances, depth), context
+            )
             tokens = tokens_per_round(chances, depth)
             outcome.tokens += batch * tokens
             outcome.seconds += seconds

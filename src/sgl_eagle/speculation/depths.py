@@ -69,6 +69,12 @@ class Schedule:
         self._depth = self._rounds_left = 0
         # The requests whose last position has K and V in the drafter, but no draft.
         self._unprimed: frozenset[str] = frozenset()
+        self._arrived_unprimed = False
+
+    def skip_first_draft(self) -> bool:
+        """Whether a prefill may write only K and V, because the last round did."""
+        self._arrived_unprimed = bool(self._unprimed)
+        return self._arrived_unprimed
 
     def next_round(self, requests: Sequence[str], lengths: Sequence[int]) -> Round:
         load = None
@@ -79,8 +85,9 @@ class Schedule:
                 self._depth, self._rounds_left = self._decide(load)
             depth = self._depth
         self._load = load
-        unprimed, self._unprimed = self._unprimed, frozenset()
-        if depth and not unprimed.isdisjoint(requests):
+        unprimed = self._arrived_unprimed or not self._unprimed.isdisjoint(requests)
+        self._unprimed, self._arrived_unprimed = frozenset(), False
+        if depth and unprimed:
             # One more undrafted round, in which the whole drafter runs and makes the first draft.
             return Round(0, kv_only=False)
         self._rounds_left -= 1

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+import numpy as np
+
 from sgl_eagle.speculation.depths import Load
 from sgl_eagle.speculation.estimates import Acceptance, Costs
 
@@ -24,6 +26,8 @@ BUDGET = 0.005
 SAVINGS = 1.5
 # Each trial is charged at least this many rounds, which keeps trials of a near tie rare.
 LEAST_CHARGE = 0.25
+# The most that doubt of its cost may count against drafting.
+CAUTION = 0.05
 OPTIMISM = 1.5  # in standard deviations
 
 
@@ -62,18 +66,24 @@ class AutoPolicy:
                 self._acceptance[load.context] = self._acceptance[nearest.context].moved()
         return self._bands[load]
 
-    def decide(self, load: Load) -> tuple[int, int]:
-        """A depth, and the rounds to keep it for unless the load changes."""
+    def decide(self, load: Load, drag: float = 0) -> tuple[int, int]:
+        """A depth, and the rounds to keep it for unless the load changes.
+
+        `drag` is how much less this batch gains by drafting than its rounds do: see `bursts.py`.
+        """
         band = self._band(load)
         self._settle_rounds()
         speed = self._acceptance[load.context].log_tokens() - band.costs.mean
-        best = int(speed.argmax())
-        if speed[best] > speed[band.depth] + MARGIN:
+        speed[1:] -= drag
+        # Wrongly drafting is slower than no speculation, while wrongly resting only forgoes a gain.
+        judged = speed - np.minimum(band.costs.doubt(0) / 2, CAUTION)
+        best = int(judged.argmax())
+        if judged[best] > judged[band.depth] + MARGIN:
             band.depth = best
         depth, rounds = band.depth, HOLD_ROUNDS
         # A trial is measured against the rounds just before it.
         if self._last_decision == (load, band.depth) and band.credit > 0:
-            depth = self._contender(load)
+            depth = self._contender(load, drag)
         if depth != band.depth:
             rounds = TRIAL_ROUNDS
             length = math.exp(band.costs.mean[depth] - band.costs.mean[band.depth])
@@ -91,11 +101,14 @@ class AutoPolicy:
             band.costs.age(rounds)
             self._acceptance[load.context].age(rounds)
 
-    def _contender(self, load: Load) -> int:
+    def _contender(self, load: Load, drag: float) -> int:
         """The depth that is fastest if its doubts turn out well, or else the current one."""
         band, acceptance = self._bands[load], self._acceptance[load.context]
         tokens = acceptance.log_tokens(OPTIMISM)
-        hope = tokens - band.costs.mean + OPTIMISM * band.costs.doubt(band.depth)
+        tokens[1:] -= drag
+        # A band with savings to spare looks further, or one bad measurement could stand for good.
+        optimism = OPTIMISM * (2 if band.credit >= SAVINGS else 1)
+        hope = tokens - band.costs.mean + optimism * band.costs.doubt(band.depth)
         hope[band.depth] += MARGIN
         return int(hope.argmax())
 

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.adaptive_runtime_state import AdaptiveController, SpecRuntimeState
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 
+from sgl_eagle.speculation.bursts import Bursts
 from sgl_eagle.speculation.clock import RoundClock
 from sgl_eagle.speculation.depths import Load, Round, Schedule, candidate_depths
 from sgl_eagle.speculation.draft_worker import DraftWorker
@@ -39,6 +40,10 @@ class _Selector:
         """See `set_cuda_graph_bs`."""
 
 
+def _tokens_left(request: Req) -> int:
+    return request.sampling_params.max_new_tokens - len(request.output_ids)
+
+
 class EagleWorker(EAGLEWorkerV2):
     """Each depth has its own attention backends and CUDA graphs, swapped before a decode round."""
 
@@ -52,20 +57,27 @@ class EagleWorker(EAGLEWorkerV2):
         self._threshold = spec.speculative_disable_batch_threshold
         self._selector = _Selector(candidate_depths(self._deepest, self._auto))
         self._schedule: Schedule | None = None
-        if self._auto or self._threshold is not None:
+        self._switches = self._auto or self._threshold is not None
+        if self._switches:
             self.adaptive_controller = AdaptiveController(self, self._selector)
         # Clocks differ, and ranks at different depths would deadlock, so the first rank decides.
         self._ranks = get_parallel().tp_group
         decides = self._auto and self._ranks.rank_in_group == 0
         self._policy = AutoPolicy(self._deepest) if decides else None
         self._clock = RoundClock(self.device)
+        self._bursts = Bursts(self._deepest)
+
+    def init_cuda_graphs(self) -> None:
+        if self._switches:
+            kv_only = self.draft_worker.can_skip_drafts
+            self._schedule = Schedule(self._decide, self._threshold, kv_only)
+        super().init_cuda_graphs()
 
     def build_adaptive_runtime_state(
         self, speculative_num_steps: int, *args: Any, **kwargs: Any
     ) -> SpecRuntimeState:
         drafter = self.draft_worker
-        if speculative_num_steps == 0 and self.adaptive_controller.params is self._selector:
-            self._schedule = Schedule(self._decide, self._threshold, drafter.can_skip_drafts)
+        if speculative_num_steps == 0 and self._switches:
             drafter.kv_only = drafter.can_skip_drafts  # So this is what depth 0's graphs hold.
         try:
             return super().build_adaptive_runtime_state(speculative_num_steps, *args, **kwargs)
@@ -75,7 +87,7 @@ class EagleWorker(EAGLEWorkerV2):
     def _decide(self, load: Load) -> tuple[int, int]:
         if not self._auto:
             return self._deepest, 1
-        choice = self._policy.decide(load) if self._policy else (0, 0)
+        choice = self._policy.decide(load, self._bursts.drag()) if self._policy else (0, 0)
         if self._ranks.world_size == 1:
             return choice
         # Between the hosts, so the device is not waited for.
@@ -107,6 +119,8 @@ class EagleWorker(EAGLEWorkerV2):
             result = super().forward_batch_generation(batch, *args, **kwargs)
         else:
             requests = batch.reqs
+            if self._policy is not None:
+                self._bursts.record({request.rid: _tokens_left(request) for request in requests})
             round_ = self._schedule.next_round(
                 [request.rid for request in requests], [request.seqlen for request in requests]
             )

@@ -1,0 +1,52 @@
+"""What drafting costs a burst, which no single round shows.
+
+Requests that start together and run to the same token limit would end together. Drafting spreads
+them out, and the last ones then run in small batches. So a burst gains less than its rounds do.
+"""
+
+import math
+from collections.abc import Mapping
+from statistics import median_low
+
+# Fitted to simulated bursts on the cost curves of a CPU and of GPUs.
+_DRAG_PER_DOUBLING = 0.015
+_MOST_DRAG = 0.06
+_TOGETHER_ROUNDS = 4
+_MEMORY_REQUESTS = 64
+
+
+class Bursts:
+    def __init__(self, deepest: int) -> None:
+        # Under overlap, a request's count of tokens is a round behind.
+        self._last_round_tokens = 2 * (deepest + 1)
+        self._round = 0
+        self._left: Mapping[str, int] = {}
+        self._plain_ends: dict[str, int] = {}  # the round in which plain decoding hits each limit
+        self._ended = 0
+        self._share_at_limit = 0.0
+
+    def record(self, left: Mapping[str, int]) -> None:
+        """The tokens that each request of a round may still write."""
+        self._round += 1
+        if left.keys() != self._left.keys():
+            for request in self._left:
+                if request not in left:
+                    self._record_end(self._left[request] <= self._last_round_tokens)
+            self._plain_ends = {
+                request: self._plain_ends.get(request, self._round + tokens)
+                for request, tokens in left.items()
+            }
+        self._left = left
+
+    def _record_end(self, at_limit: bool) -> None:
+        self._ended = min(self._ended + 1, _MEMORY_REQUESTS)
+        self._share_at_limit += (at_limit - self._share_at_limit) / self._ended
+
+    def drag(self) -> float:
+        """The share of its speed that the current batch, if drafted, will lose as it drains."""
+        ends = self._plain_ends.values()
+        middle = median_low(ends)
+        together = sum(abs(end - middle) <= _TOGETHER_ROUNDS for end in ends)
+        if 2 * together <= len(ends):
+            return 0
+        return self._share_at_limit * min(_DRAG_PER_DOUBLING * math.log2(together), _MOST_DRAG)
