@@ -3,7 +3,7 @@
 from sgl_eagle.patching import Append, InsertBefore, Patch
 
 PATCH = Patch(
-    purpose="Pre-pack linear layers and the output head for oneDNN on a CPU",
+    purpose="On a CPU, pre-pack weights for oneDNN, and shorten the norms and RoPE between them",
     versions="==1.0.1",
     upstream="not submitted; upstream packs only for Intel AMX",
     edits=(
@@ -12,8 +12,10 @@ PATCH = Patch(
             scope="ModelRunner._prepare_loaded_model",
             code="""
                 if self.device == "cpu":
+                    from sgl_eagle.cpu.layers import shorten_layers
                     from sgl_eagle.cpu.linear import pack_linear_layers
 
+                    shorten_layers(self.model)
                     pack_linear_layers(self.model, self.is_draft_worker)
             """,
         ),

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 _ROWS_HINT = 4
 # A smaller weight is read faster than its input can be converted.
 _NARROW_FROM = 1 << 18
+# oneDNN compiles a kernel for each count of rows, which takes longer than a drafter's product.
+_ROW_STEP = 16
 
 
 def _packable(weight: Tensor) -> bool:
@@ -33,7 +35,11 @@ def _pack(weight: Tensor, narrow: bool) -> Tensor:
 
 def _multiply(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
     if packed.dtype != x.dtype:
-        product = _multiply(x.to(packed.dtype), packed).to(x.dtype)
+        rows = len(x)
+        narrow = x.to(packed.dtype)
+        if rows > _ROW_STEP and rows % _ROW_STEP and x.dim() == 2:
+            narrow = nn.functional.pad(narrow, (0, 0, 0, -rows % _ROW_STEP))
+        product = _multiply(narrow, packed)[:rows].to(x.dtype)
         return product if bias is None else product + bias
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 

@@ -7,6 +7,7 @@ pass and serves every layer. It pads requests of similar length into groups, one
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -87,26 +88,28 @@ class Plan:
         query_lens: Tensor,
         tail: Tensor | None = None,
     ) -> None:
-        key_lens = prefix_lens + (query_lens if tail is None else tail.shape[-1])
-        first_rows = query_lens.cumsum(0) - query_lens
+        # These are a few small operations, which cost far less in NumPy.
+        table, owners = req_to_token.numpy(), requests.numpy()
+        prefixes, queries = prefix_lens.numpy(), query_lens.numpy()
+        keys = prefixes + (queries if tail is None else tail.shape[-1])
+        first_rows = queries.cumsum() - queries
         self._groups: list[tuple[_Group, Tensor]] = []
-        for members in _split(key_lens.tolist(), query_lens.tolist()):
-            ids = torch.tensor(members)
-            key = torch.arange(int(key_lens[ids].max()))
+        for ids in _split(keys.tolist(), queries.tolist()):
+            key = np.arange(keys[ids].max())
             # Padding repeats a request's last query and last key, so it reads nothing of others'.
-            query = torch.arange(int(query_lens[ids].max())).minimum(query_lens[ids, None] - 1)
-            slots = req_to_token[requests[ids, None], key.minimum(key_lens[ids, None] - 1)]
-            past_prefix = (key - prefix_lens[ids, None])[:, None]  # [requests, 1, keys]
+            query = np.minimum(np.arange(queries[ids].max()), queries[ids, None] - 1)
+            slots = table[owners[ids, None], np.minimum(key, keys[ids, None] - 1)]
+            past_prefix = (key - prefixes[ids, None])[:, None]  # [requests, 1, keys]
             if tail is None:
                 visible = past_prefix <= query[:, :, None]
             else:
-                edged = torch.nn.functional.pad(tail[ids], (1, 1))
-                edged[:, :, 0] = True
-                column = (past_prefix + 1).clamp(0, tail.shape[-1] + 1)
-                visible = edged.gather(2, column.expand(-1, query.shape[1], -1))
-            rows = (first_rows[ids, None] + query).flatten()
-            self._groups.append((_Group(slots, visible), rows))
-        self._in_order = len(self._groups) == 1 and len(self._groups[0][1]) == query_lens.sum()
+                edges = ((0, 0), (0, 0), (1, 1))
+                edged = np.pad(tail.numpy()[ids], edges, constant_values=(True, False))
+                column = (past_prefix + 1).clip(0, tail.shape[-1] + 1)
+                visible = np.take_along_axis(edged, column, 2)
+            rows = torch.from_numpy((first_rows[ids, None] + query).ravel())
+            self._groups.append((_Group(torch.from_numpy(slots), torch.from_numpy(visible)), rows))
+        self._in_order = len(self._groups) == 1 and len(self._groups[0][1]) == queries.sum()
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None

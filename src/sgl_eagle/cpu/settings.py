@@ -54,5 +54,7 @@ def resolve_cpu_settings(server_args: Any) -> None:
         declare_resolution(server_args, __name__, max_total_tokens=tokens)
     # The scheduler processes inherit these. SGLang's compiled helpers would need a C++ compiler.
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
+    # A step reads every weight once, so with small pages it keeps missing the TLB.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if not given.enable_torch_compile:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"

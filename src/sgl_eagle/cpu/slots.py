@@ -1,32 +1,36 @@
 """KV slot bookkeeping, under the names and signatures of the `sgl_kernel` ops it stands in for.
 
 `req_to_token[r, i]` is the KV slot of token i of request r. Results are written in place.
+A round moves a few slots a request, which costs far less in NumPy than in torch.
 """
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 
-def _cells(requests: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """The (row, column) of every cell in each request's [start, end), request by request."""
-    lengths = (ends - starts).long()
-    first_cell = lengths.cumsum(0) - lengths
-    rows = requests.long().repeat_interleave(lengths)
-    return rows, torch.arange(len(rows)) + (starts - first_cell).repeat_interleave(lengths)
+def _spans(requests: Tensor, starts: Tensor, ends: Tensor) -> Iterator[tuple[int, slice, slice]]:
+    """Each request's row and its columns [start, end), with their place in a list of them all."""
+    done = 0
+    for row, start, end in zip(requests.tolist(), starts.tolist(), ends.tolist(), strict=True):
+        yield row, slice(start, end), slice(done, done := done + end - start)
 
 
 def assign_req_to_token_pool_cpu(
     requests: Tensor, req_to_token: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _width: int
 ) -> None:
-    rows, columns = _cells(requests, starts, ends)
-    req_to_token[rows, columns] = slots[: len(rows)].to(req_to_token.dtype)
+    table, listed = req_to_token.numpy(), slots.numpy()
+    for row, columns, place in _spans(requests, starts, ends):
+        table[row, columns] = listed[place]
 
 
 def assign_extend_cache_locs_cpu(
     requests: Tensor, req_to_token: Tensor, starts: Tensor, ends: Tensor, out: Tensor, _width: int
 ) -> None:
-    rows, columns = _cells(requests, starts, ends)
-    out[: len(rows)] = req_to_token[rows, columns]
+    table, listed = req_to_token.numpy(), out.numpy()
+    for row, columns, place in _spans(requests, starts, ends):
+        listed[place] = table[row, columns]
 
 
 def assign_draft_cache_locs_contiguous_cpu(

@@ -51,8 +51,8 @@ def build_tree_kernel_efficient_cpu(
     mask[: ancestry.numel()] = ancestry.flatten()
     positions.copy_((seq_lens[:, None] + ancestry.sum(-1) - 1).flatten())
     retrieve_index.copy_(torch.arange(len(sees) * width).view(-1, width))
-    first_child.copy_(torch.tensor(children))
-    next_sibling.copy_(torch.tensor(siblings))
+    first_child.numpy()[:] = children
+    next_sibling.numpy()[:] = siblings
 
 
 def verify_tree_greedy_cpu(
@@ -82,10 +82,11 @@ def verify_tree_greedy_cpu(
                 child = next_sibling[child]
         paths.append(path)
     predicts.copy_(target_predict.flatten())
-    accept_index.copy_(torch.tensor([path + [-1] * (depth - len(path)) for path in paths]))
-    accept_token_num.copy_(torch.tensor([len(path) - 1 for path in paths]))
+    accept_index.numpy()[:] = [path + [-1] * (depth - len(path)) for path in paths]
+    accept_token_num.numpy()[:] = [len(path) - 1 for path in paths]
 
 
 def fill_bonus_tokens_cpu(accepted: Tensor, accept_lens: Tensor, out: Tensor, stride: int) -> None:
     """The last accepted token of each request: the root of its next tree."""
-    out.copy_(accepted.view(-1, stride).gather(1, accept_lens.long()[:, None] - 1).flatten())
+    runs = zip(accepted.view(-1, stride).tolist(), accept_lens.tolist(), strict=True)
+    out.numpy()[:] = [tokens[length - 1] for tokens, length in runs]
