@@ -1,12 +1,15 @@
 """Other architectures, ranks, kernels and entry points, on tiny generated models."""
 
+import shutil
 import sys
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support import tiny
 from support.reference import Reference
@@ -100,6 +103,32 @@ def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):
         for part in ("cache", "draft"):
             torch.testing.assert_close(state[part], expected[part], rtol=1e-3, atol=1e-3)
     assert "run the whole drafter" not in server.log
+
+    # A request that arrives while the server is not drafting.
+    server.generate(prompts, 8, ignore_eos=True)
+    server.flush()
+    reply = server.generate(prompts[0], 40, {"rid": "probe-late"}, ignore_eos=True)
+    assert reply["output_ids"] == tokens[50:90]
+    rounds = passes("probe-late")
+    primed = next(before for before, after in pairwise(rounds[1:]) if after["depth"])
+    expected = by_the_whole_drafter(tokens[: primed["length"]])
+    for part in ("cache", "draft"):
+        torch.testing.assert_close(primed[part], expected[part], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.full
+def test_a_useless_drafter_is_named_once_and_dropped(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    useless = shutil.copytree(drafter, tmp_path / "useless")
+    tensors = load_file(useless / "model.safetensors")
+    tensors["d2t"] += 100  # None of these tokens ever scores well.
+    save_file(tensors, useless / "model.safetensors")
+    with serve(tmp_path, target, "--drafter", useless) as server:
+        for _ in range(3):
+            assert accepted(server.generate(tiny.prompts(32), 60, ignore_eos=True)) == 0
+        rounds = server.info()["internal_states"][0]["speculation"]["rounds_by_depth"]
+        assert rounds["0"] > 0.7 * sum(rounds.values())
+        assert server.log.count("Run: sgl-eagle drafter check") == 1
 
 
 @pytest.mark.full

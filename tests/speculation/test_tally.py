@@ -17,9 +17,9 @@ def test_a_position_counts_only_the_rounds_that_drafted_it():
 def test_only_drafted_rounds_can_make_a_drafter_look_wrong():
     tally = Tally()
     tally.record(0, [0] * 1000)
-    tally.record(3, [0] * 50)
+    tally.record(3, [0] * 16)
     assert not tally.drafter_looks_wrong
-    tally.record(1, [0] * 49 + [1])
+    tally.record(1, [0] * 15 + [1])
     assert tally.drafter_looks_wrong
     tally.record(1, [1] * 10)
     assert not tally.drafter_looks_wrong

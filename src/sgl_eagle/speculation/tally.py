@@ -6,7 +6,8 @@ from typing import Any
 
 # A fitting drafter gets over 40% of its first drafts right, and a wrong one next to none.
 _NEAR_ZERO = 0.05
-_EVIDENCE = 100
+# `auto` soon stops drafting from a wrong one, so there is little more evidence to wait for.
+_EVIDENCE = 32
 
 
 class Tally:
