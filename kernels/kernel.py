@@ -1,6 +1,6 @@
 """What each kernel declares, so that it can be checked, compiled and timed like the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,3 +32,5 @@ class Kernel:
     example: Callable[[Shape, int, torch.device], tuple[Any, ...]]
     # What one call with those arguments reads and writes.
     bytes_moved: Callable[..., int]
+    # More arguments to check and compile, for branches and types that `example` does not reach.
+    hard_cases: Callable[[Shape, torch.device], Iterable[tuple[Any, ...]]] = lambda *_: ()

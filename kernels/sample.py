@@ -1,4 +1,4 @@
-"""Exact sampling by one draw per position: the fused kernel, its launcher and its reference.
+"""Exact sampling by one draw per position: the rule, and the launcher of its kernels.
 
 A row's token is the argmax of `logit / T + g` over the support, where `g` is the Gumbel noise of
 `noise.py`. It depends on nothing else in the batch.
@@ -15,33 +15,31 @@ else the first +inf, and token 0 when everything is masked.
 
 The support is a prefix of the ranking. So the winner among all tokens stands if it is in the
 support, and if it is not, only tokens that rank above it can be. Most rows never find the cut-off.
+`sample_stages.py` has the kernels, and `sample_torch.py` the reference.
 """
 
 import math
-from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from .noise import (
-    gumbel,
-    gumbel_reference,
-    noise_key,
-    noise_key_reference,
-    uniform,
-    uniform_reference,
-)
+from .kernel import Kernel, Shape
+from .sample_stages import draw_kernel, scan_kernel, settle_kernel
+from .sample_tiles import MAX_VOCABULARY, TILE
+from .sample_torch import check_arguments, sample_reference
 
-BLOCK = 2048
-NUM_WARPS = 16
+# Tiles per program of the first two stages, then tiles loaded at once by the second and the third.
+# None depends on the batch, so neither does the order of any sum.
+_BLOCKS = (4, 1, 4)
 # The interpreter pays per operation, not per element.
-_INTERPRETER_BLOCK = 32768
+_INTERPRETER_BLOCKS = (64, 32, 32)
+# So that one binary serves every vocabulary up to 262,144.
+_LEAST_TILES = 256
 
-# An infinite temperature would turn a masked logit into NaN.
-_MAX_TEMPERATURE = tl.constexpr(1e30)
-_INF = tl.constexpr(math.inf)
+NO_TOP_K = 1 << 30  # as SGLang spells it
 
 
 def sample(
@@ -52,267 +50,98 @@ def sample(
     min_ps: Tensor,
     seeds: Tensor,
     positions: Tensor,
+    offset: int = 0,
 ) -> Tensor:
-    """Draw one token per row in one launch, with no host synchronisation.
+    """Draw one token per row in three launches, with no host synchronisation and no kept state.
 
     logits: [rows, vocab] float32, bfloat16 or float16. Rows may be padded. Never modified.
     temperatures, top_ps, min_ps: [requests] float32.
     top_ks: [requests] int32.
     seeds: [requests] int64. Each request owns `rows // requests` consecutive rows.
-    positions: [rows] int64, the absolute index of the token drawn.
+    positions: [rows] int64. With `offset` added, the absolute index of the token drawn.
 
     Returns [rows] int64 token ids.
     """
     parameters = (temperatures, top_ks, top_ps, min_ps, seeds, positions)
-    rows_per_request = _check(logits, *parameters)
+    rows_per_request = check_arguments(logits, *parameters)
     assert all(p.is_contiguous() for p in parameters), "parameters must be contiguous"
     rows, vocab = logits.shape
-    tokens = torch.empty(rows, dtype=torch.int64, device=logits.device)
-    if rows:
-        block = BLOCK if isinstance(sample_kernel, triton.JITFunction) else _INTERPRETER_BLOCK
-        sample_kernel[(rows,)](
-            tokens,
-            logits,
-            *parameters,
-            logits.stride(0),
-            rows_per_request,
-            VOCAB=vocab,
-            BLOCK=min(block, triton.next_power_of_2(vocab)),
-            num_warps=NUM_WARPS,
-        )
-    return tokens
+    assert vocab <= MAX_VOCABULARY.value, f"{vocab} tokens are more than {MAX_VOCABULARY.value}"
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    if not rows:
+        return tokens
 
+    used = -(-vocab // TILE.value)
+    tiles = 1 << (used - 1).bit_length()
+    if isinstance(scan_kernel, triton.JITFunction):
+        tiles, (span, draw_width, settle_width) = max(tiles, _LEAST_TILES), _BLOCKS
+    else:
+        span, draw_width, settle_width = (min(size, tiles) for size in _INTERPRETER_BLOCKS)
+    grid = (rows, -(-used // span))
+    tops = logits.new_empty((rows, tiles), dtype=torch.int64)
+    masses = logits.new_empty((rows, tiles), dtype=torch.float32)
+    draws = logits.new_empty((rows, 2, tiles // span), dtype=torch.int64)
 
-@torch.no_grad()
-def sample_reference(
-    logits: Tensor,
-    temperatures: Tensor,
-    top_ks: Tensor,
-    top_ps: Tensor,
-    min_ps: Tensor,
-    seeds: Tensor,
-    positions: Tensor,
-) -> Tensor:
-    """`sample` in torch, on any device.
-
-    It works row by row, which keeps a row in the CPU's cache and lets each drop the tokens that
-    cannot win. On a GPU that means several synchronisations per row.
-    """
-    rows_per_request = _check(logits, temperatures, top_ks, top_ps, min_ps, seeds, positions)
-    keys = noise_key_reference(seeds.repeat_interleave(rows_per_request), positions)
-    settings = list(zip(*(p.tolist() for p in (temperatures, top_ks, top_ps, min_ps)), strict=True))
-    tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
-    for row, key in enumerate(keys):
-        tokens[row] = _sample_row(logits[row].float(), key, *settings[row // rows_per_request])
-    return tokens
-
-
-def _sample_row(
-    logits: Tensor, key: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
-) -> Tensor:
-    peak, top = logits.max(0)
-    if top_k <= 1 or temperature <= 0 or not math.isfinite(peak):
-        return top
-    vocab = len(logits)
-    scaled = (logits - peak).div_(min(temperature, _MAX_TEMPERATURE.value))
-    weights = (scaled * math.log2(math.e)).exp2_()  # torch's exp is slow on CPU where it underflows
-    budget = (top_p * weights.sum()).item() if top_p < 1 else math.inf
-
-    def is_outside(token: int) -> bool:
-        above = torch.empty_like(logits)
-        torch.ge(logits[:token], logits[token], out=above[:token])
-        torch.gt(logits[token:], logits[token], out=above[token:])
-        count, mass = above.sum().item(), above.mul_(weights).sum().item()
-        return count > 0 and (count >= top_k or mass >= budget or weights[token].item() < min_p)
-
-    # The top token is in the support, so the winner has to match its score. As g <= -log(u), that
-    # takes u <= weight * exp(-g[top]). Few tokens pass, and only they pay for the logarithms.
-    u = uniform_reference(key, torch.arange(vocab, device=key.device))
-    reach = 1.001 * math.exp(-gumbel_reference(u[top]))  # with a margin for rounding
-    ids = (u <= weights * reach).nonzero()[:, 0]
-    scores = scaled[ids] + gumbel_reference(u[ids])
-
-    winner = ids[scores.argmax()]
-    if not is_outside(int(winner)):
-        return winner
-    ranking = logits[ids].argsort(descending=True, stable=True)
-    ids, scores = ids[ranking], scores[ranking]
-    return ids[scores[: bisect_left(ids.tolist(), True, key=is_outside)].argmax()]
-
-
-def _check(
-    logits: Tensor,
-    temperatures: Tensor,
-    top_ks: Tensor,
-    top_ps: Tensor,
-    min_ps: Tensor,
-    seeds: Tensor,
-    positions: Tensor,
-) -> int:
-    """Assert the shapes and types that `sample` documents, and return the rows per request."""
-    assert logits.ndim == 2 and logits.shape[1] > 0, f"logits are {logits.shape}, not [rows, vocab]"
-    assert logits.dtype in (torch.float32, torch.bfloat16, torch.float16), logits.dtype
-    rows, requests = len(logits), len(seeds)
-    assert rows == 0 or logits.stride(1) == 1, f"logits have strides {logits.stride()}, not (n, 1)"
-    rows_per_request = rows // max(requests, 1)
-    assert rows == requests * rows_per_request, f"{rows} rows do not split into {requests} requests"
-    for name, tensor, length, dtype in (
-        ("temperatures", temperatures, requests, torch.float32),
-        ("top_ks", top_ks, requests, torch.int32),
-        ("top_ps", top_ps, requests, torch.float32),
-        ("min_ps", min_ps, requests, torch.float32),
-        ("seeds", seeds, requests, torch.int64),
-        ("positions", positions, rows, torch.int64),
-    ):
-        found = (tuple(tensor.shape), tensor.dtype, tensor.device)
-        expected = ((length,), dtype, logits.device)
-        assert found == expected, f"{name}: found {found}, expected {expected}"
-    return rows_per_request
-
-
-@triton.jit
-def sample_kernel(
-    tokens_ptr: tl.tensor,
-    logits_ptr: tl.tensor,
-    temperatures_ptr: tl.tensor,
-    top_ks_ptr: tl.tensor,
-    top_ps_ptr: tl.tensor,
-    min_ps_ptr: tl.tensor,
-    seeds_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    row_stride: tl.tensor,
-    rows_per_request: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One program per row: one pass if it is greedy, two if untruncated, and usually three."""
-    row = tl.program_id(0).to(tl.int64)
-    request = row // rows_per_request
-    row_ptr = logits_ptr + row * row_stride
-    temperature = tl.minimum(tl.load(temperatures_ptr + request), _MAX_TEMPERATURE)
-    top_k = tl.load(top_ks_ptr + request)
-    top_p = tl.load(top_ps_ptr + request)
-    min_p = tl.minimum(tl.load(min_ps_ptr + request), 1.0)
-    key = noise_key(tl.load(seeds_ptr + request), tl.load(positions_ptr + row))
-
-    peak, token = _argmax(row_ptr, VOCAB, BLOCK)
-    if (top_k > 1) & (temperature > 0) & (tl.abs(peak) < _INF):
-        # Ranks from `inside` up pass top-k and top-p. Ranks from `outside` down cannot win.
-        inside = _rank(peak, token, VOCAB)
-        outside = _rank(tl.full((), -_INF, tl.float32), 0, VOCAB)
-        searching = tl.full((), True, tl.int1)
-        while searching:
-            token = _draw(row_ptr, peak, temperature, min_p, key, outside, VOCAB, BLOCK)
-            winner = _rank(tl.load(row_ptr + token).to(tl.float32), token, VOCAB)
-            searching = (outside < winner) & (winner < inside) & ((top_k < VOCAB) | (top_p < 1))
-            if searching:
-                # Rejecting winners alone could take VOCAB rounds, on logits biased against the
-                # noise. Halving the interval as well caps the rounds at 32 + log2(VOCAB).
-                middle = winner + (inside - winner + 1) // 2
-                searching, middle_fails = _are_outside(
-                    row_ptr, peak, temperature, top_k, top_p, winner, middle, VOCAB, BLOCK
-                )
-                inside = tl.where(middle_fails, inside, middle)
-                outside = tl.where(middle_fails, tl.minimum(middle, inside - 1), winner)
-    tl.store(tokens_ptr + row, token)
-
-
-@triton.jit
-def _load(row_ptr: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    mask = ids < VOCAB
-    return tl.where(mask, tl.load(row_ptr + ids, mask=mask).to(tl.float32), -_INF)
-
-
-@triton.jit
-def _rank(logits: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    """An int64 that is larger for a token that ranks higher. Both zeros count as one logit."""
-    bits = logits.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) * VOCAB - ids
-
-
-@triton.jit
-def _best(values: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The largest value, and the lowest id that has it."""
-    best = tl.max(values)
-    return best, tl.min(tl.where(values == best, ids, VOCAB - 1))
-
-
-@triton.jit
-def _argmax(
-    row_ptr: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit and `torch.argmax`. A NaN beats everything, and is reported as +inf."""
-    best = tl.full((BLOCK,), -_INF, tl.float32)
-    best_ids = tl.zeros((BLOCK,), tl.int32)
-    nan_ids = tl.full((BLOCK,), VOCAB, tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        logits = _load(row_ptr, ids, VOCAB)
-        nan_ids = tl.where(logits != logits, tl.minimum(nan_ids, ids), nan_ids)
-        best_ids = tl.where(logits > best, ids, best_ids)
-        best = tl.where(logits > best, logits, best)
-    peak, token = _best(best, best_ids, VOCAB)
-    first_nan = tl.min(nan_ids)
-    return tl.where(first_nan < VOCAB, _INF, peak), tl.where(first_nan < VOCAB, first_nan, token)
-
-
-@triton.jit
-def _draw(
-    row_ptr: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    min_p: tl.tensor,
-    key: tl.tensor,
-    outside: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The winner among the tokens that pass min-p and rank above `outside`."""
-    best = tl.full((BLOCK,), -_INF, tl.float32)
-    best_ids = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        logits = _load(row_ptr, ids, VOCAB)
-        scaled = (logits - peak) / temperature
-        scores = scaled + gumbel(uniform(key, ids))
-        leads = (scores > best) & (_rank(logits, ids, VOCAB) > outside) & (tl.exp(scaled) >= min_p)
-        best_ids = tl.where(leads, ids, best_ids)
-        best = tl.where(leads, scores, best)
-    return _best(best, best_ids, VOCAB)[1]
-
-
-@triton.jit
-def _are_outside(
-    row_ptr: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Whether each of two ranks fails top-k or top-p.
-
-    The order of summation is fixed, so a higher rank never has more mass above it.
-    """
-    total = tl.zeros((BLOCK,), tl.float32)
-    first_mass, second_mass = total, total
-    first_count = tl.zeros((BLOCK,), tl.int32)
-    second_count = first_count
-    for start in range(0, VOCAB, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        logits = _load(row_ptr, ids, VOCAB)
-        weights = tl.exp((logits - peak) / temperature)
-        ranks = _rank(logits, ids, VOCAB)
-        total += weights
-        first_mass += tl.where(ranks > first, weights, 0.0)
-        first_count += (ranks > first).to(tl.int32)
-        second_mass += tl.where(ranks > second, weights, 0.0)
-        second_count += (ranks > second).to(tl.int32)
-    budget = tl.where(top_p < 1, top_p * tl.sum(total), _INF)
-    return (
-        (tl.sum(first_count) >= top_k) | (tl.sum(first_mass) >= budget),
-        (tl.sum(second_count) >= top_k) | (tl.sum(second_mass) >= budget),
+    shared = (logits, logits.stride(0), vocab, tops, masses, rows_per_request)
+    scan_kernel[grid](*shared, temperatures, tiles, span, num_warps=4)
+    draw_kernel[grid](*shared, *parameters, offset, draws, tiles, span, draw_width, num_warps=4)
+    settle_kernel[(rows,)](
+        *shared, *parameters, offset, draws, tokens, tiles, span, settle_width, num_warps=16
     )
+    return tokens
+
+
+def example_logits(rows: int, vocab: int, device: torch.device) -> Tensor:
+    """Float32, as SGLang gives them. Probability falls as rank ** -s, for an s from 1 to 2.
+
+    Ranks are dealt to ids at random. At most 64 rows differ, which keeps large batches cheap.
+    """
+    generator = torch.Generator().manual_seed(0)
+    distinct = min(rows, 64)
+    ranks = torch.stack([torch.randperm(vocab, generator=generator) for _ in range(distinct)]) + 1
+    logits = -(1 + torch.rand(distinct, 1, generator=generator)) * ranks.log()
+    return logits.to(device)[torch.arange(rows, device=device) % distinct]
+
+
+def example_arguments(logits: Tensor, settings: list[tuple[float, int, float, float]]) -> tuple:
+    """For `sample`, given each request's temperature, top-k, top-p and min-p."""
+    types = (torch.float32, torch.int32, torch.float32, torch.float32)
+    columns = zip(zip(*settings, strict=True), types, strict=True)
+    return (
+        logits,
+        *(torch.tensor(column, dtype=dtype, device=logits.device) for column, dtype in columns),
+        torch.arange(len(settings), device=logits.device),
+        torch.arange(len(logits), device=logits.device) + 100,
+    )
+
+
+def example(shape: Shape, batch: int, device: torch.device, rows_per_request: int = 1) -> tuple:
+    logits = example_logits(batch * rows_per_request, shape.vocabulary, device)
+    return example_arguments(logits, [(0.6, NO_TOP_K, 0.95, 0.0)] * batch)
+
+
+def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple]:
+    """Every branch: each kind of cut, rejected winners, ties, masks and NaN."""
+    settings = [
+        (1.0, NO_TOP_K, 1.0, 0.0),
+        (1.0, 1, 1.0, 0.0),
+        (3.0, 300, 1.0, 0.0),
+        (2.0, NO_TOP_K, 0.2, 0.0),
+        (1.5, 20, 0.7, 0.02),
+        (1.0, NO_TOP_K, 0.3, 0.0),
+        (1.0, NO_TOP_K, 0.9, 0.0),
+        (1.0, NO_TOP_K, 0.9, 0.0),
+    ]
+    logits = example_logits(len(settings), shape.vocabulary, device)
+    logits[4, : shape.vocabulary // 2] = -math.inf
+    logits[5], logits[6], logits[7, -1] = 0, -math.inf, math.nan
+    for dtype in dict.fromkeys((torch.float32, shape.dtype)):
+        yield (*example_arguments(logits.to(dtype), settings), 1)
+
+
+def bytes_moved(logits: Tensor, *_: Any) -> int:
+    """One pass over the logits: the least that any sampler moves."""
+    return logits.numel() * logits.element_size()
+
+
+KERNEL = Kernel("sample", sample, sample_reference, example, bytes_moved, _hard_cases)

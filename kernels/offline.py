@@ -1,0 +1,100 @@
+"""Kernels without a GPU: what a call launches, and what each launch needs on an architecture."""
+
+import importlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+# The bytes of shared memory that a block may use, by compute capability.
+SHARED_LIMITS = {90: 232_448, 100: 232_448, 120: 101_376}
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    capability: int
+    warps: int
+    registers: int
+    spilled_bytes: int  # per thread: its stack and its local memory
+    shared_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return not self.spilled_bytes and self.shared_bytes <= SHARED_LIMITS[self.capability]
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    programs: int | None = None  # None for a torch operator, as is the binary
+    binary: Binary | None = None
+
+
+class _TorchLaunches(TorchDispatchMode):
+    """Notes the torch operators that do work on a device: all but views and bare allocations."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self._launches = launches
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not op.is_view and not re.search("empty|unsafe_view", op.name()):
+            self._launches.append(Launch(op.name()))
+        return op(*args, **(kwargs or {}))
+
+
+def compile_launches(call: Callable[[], object], capability: int) -> list[Launch]:
+    """Run a launcher on CPU tensors, with each Triton launch compiled and not run.
+
+    Triton's own JIT specialises the arguments, so the binaries are those that a GPU would get. The
+    process must not be using the interpreter.
+    """
+    launches: list[Launch] = []
+    run = triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",  # the key of the JIT's cache
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        compiled = run(function, *args, grid=grid, warmup=True, **kwargs)
+        x, y, z = (*grid, 1, 1)[:3]
+        launches.append(Launch(compiled.name, x * y * z, _describe(compiled, capability)))
+
+    jit = importlib.import_module("triton.runtime.jit")
+    with (
+        mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        _TorchLaunches(launches),
+    ):
+        call()
+    return launches
+
+
+@cache
+def _describe(compiled: Any, capability: int) -> Binary:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    usage = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", report)}
+    return Binary(
+        compiled.name,
+        capability,
+        compiled.metadata.num_warps,
+        usage["REG"],
+        usage["STACK"] + usage["LOCAL"],
+        compiled.metadata.shared,
+    )
