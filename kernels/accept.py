@@ -37,7 +37,9 @@ def accept(
     sizes = ((requests * width,), (requests,), (requests, depth))
     narrowed, lengths, paths = (tokens.new_empty(size, dtype=torch.int32) for size in sizes)
     if requests:
-        accept_kernel[(requests,)](tokens, *tree, width, depth, narrowed, lengths, paths, num_warps=1)
+        accept_kernel[(requests,)](
+            tokens, *tree, width, depth, narrowed, lengths, paths, num_warps=1
+        )
     return narrowed, lengths, paths
 
 
@@ -110,7 +112,12 @@ def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple]:
     """A tree in which the path takes the root's second child, and stops below it."""
     logits = sample.example_logits(4, shape.vocabulary, device)
     first = int(logits[0].argmax())
-    tables = ([0, first + 1, first, shape.vocabulary], [0, 1, 2, 3], [1, -1, 3, -1], [-1, 2, -1, -1])
+    tables = (
+        [0, first + 1, first, shape.vocabulary],
+        [0, 1, 2, 3],
+        [1, -1, 3, -1],
+        [-1, 2, -1, -1],
+    )
     tree = (torch.tensor([table], device=device) for table in tables)
     yield sample.example_arguments(logits, [(1.0, 1, 1.0, 0.0)]), (*tree, 3)
 

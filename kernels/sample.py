@@ -84,7 +84,7 @@ def sample(
 
     shared = (logits, logits.stride(0), vocab, tops, masses, rows_per_request)
     scan_kernel[grid](*shared, temperatures, tiles, span, num_warps=4)
-    draw_kernel[grid](*shared, *parameters, offset, draws, tiles, span, draw_width, num_warps=4)
+    draw_kernel[grid](*shared, *parameters, offset, draws, tiles, span, draw_width, num_warps=2)
     settle_kernel[(rows,)](
         *shared, *parameters, offset, draws, tokens, tiles, span, settle_width, num_warps=16
     )

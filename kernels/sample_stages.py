@@ -12,14 +12,16 @@ masses: [rows, TILES] float32, the sum of a tile's weights as if its own top wer
 draws: [rows, 2, TILES // SPAN] int64: each program's best score, and the top rank it ruled out.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from .noise import noise_key
 from .sample_tiles import (
     INF,
-    LAST_ID,
     LOWEST,
+    MAX_VOCABULARY,
     TILE,
     are_outside,
     draw,
@@ -34,6 +36,7 @@ from .sample_torch import MAX_TEMPERATURE
 _MAX_TEMPERATURE = tl.constexpr(MAX_TEMPERATURE)
 # The noise spans less than 47, so a token below this weight cannot beat the top one.
 _HOPELESS = tl.constexpr(1e-21)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NAN_ORDER = tl.constexpr(0x7FFFFFFF)
 
 # A new depth, or a parameter that is a slice, must not compile anything while requests wait.
@@ -57,16 +60,20 @@ def scan_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     temperature = tl.load(temperatures_ptr + tl.program_id(0) // rows_per_request)
-    temperature = tl.where(temperature > 0, tl.minimum(temperature, _MAX_TEMPERATURE), 1.0)
+    scale = 1 / tl.minimum(tl.maximum(temperature, 1e-37), _MAX_TEMPERATURE) * _LOG2_E
     tiles = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     logits, ids = load_tiles(logits_ptr + row * row_stride, vocab, tiles)
 
-    orders = tl.where(logits != logits, _NAN_ORDER, order(logits))
-    highest = tl.max(orders, 1)
-    tops = rank(highest, tl.min(tl.where(orders == highest[:, None], ids, LAST_ID), 1))
-    peaks = value_of(tops)
+    # This is the only work done for every logit, so it has no division and no test for NaN.
+    peaks = tl.max(logits, 1)
+    columns = tl.min(tl.where(logits == peaks[:, None], tl.arange(0, TILE)[None, :], TILE), 1)
+    tops = rank(order(peaks), tiles * TILE + columns)
     peaks = tl.where(peaks == -INF, 0.0, peaks)
-    masses = tl.sum(tl.exp((logits - peaks[:, None]) / temperature), 1)
+    masses = tl.sum(tl.exp2((logits - peaks[:, None]) * scale), 1)
+    if tl.max((masses != masses).to(tl.int32)) > 0:
+        first_nans = tl.min(tl.where(logits != logits, ids, MAX_VOCABULARY), 1)
+        nan_ranks = rank(tl.full((SPAN,), _NAN_ORDER, tl.int32), first_nans)
+        tops = tl.where(first_nans < MAX_VOCABULARY, nan_ranks, tops)
     tl.store(tops_ptr + row * TILES + tiles, tops)
     tl.store(masses_ptr + row * TILES + tiles, masses)
 
@@ -196,7 +203,10 @@ def settle_kernel(
     peak, winner = value_of(top), top
     if _is_drawn(peak, temperature, top_k):
         programs = tl.arange(0, TILES // SPAN)
-        draws, ran = draws_ptr + row * 2 * (TILES // SPAN) + programs, programs * SPAN * TILE < vocab
+        draws, ran = (
+            draws_ptr + row * 2 * (TILES // SPAN) + programs,
+            programs * SPAN * TILE < vocab,
+        )
         winner = _rank_of_winner(row_ptr, tl.max(tl.load(draws, mask=ran, other=LOWEST)))
         if (winner < top) & ((top_k < vocab) | (top_p < 1)):
             budget = _weigh(masses_ptr + row * TILES, tops, peak, temperature, top_p)[2]
@@ -210,7 +220,16 @@ def settle_kernel(
                     # against the noise. Halving the interval too caps the rounds at a rank's bits.
                     middle = winner + (inside - winner + 1) // 2
                     fails, both_fail = are_outside(
-                        row_ptr, vocab, tops, winner, middle, peak, temperature, top_k, budget, WIDTH
+                        row_ptr,
+                        vocab,
+                        tops,
+                        winner,
+                        middle,
+                        peak,
+                        temperature,
+                        top_k,
+                        budget,
+                        WIDTH,
                     )
                     outside = tl.where(both_fail, tl.minimum(middle, inside - 1), winner)
                     inside = tl.where(fails, tl.where(both_fail, inside, middle), winner)

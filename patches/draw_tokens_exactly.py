@@ -17,19 +17,23 @@ PATCH = Patch(
     versions="==1.0.1",
     upstream="not submitted",
     edits=(
-        # With the target's tokens known, verify is SGLang's greedy walk of the tree.
+        # With the target's tokens known, verify is a greedy walk of the tree: ours or SGLang's.
         InsertAfter(
             file="srt/speculative/eagle_utils.py",
             scope="_tree_accept",
             anchor="sharded_predict = None",
             code="""
-                from sgl_eagle.speculation.sampling import draw_verify_tokens
+                from sgl_eagle.speculation.sampling import accept_drafts, draw_verify_tokens
 
                 sharded_predict = draw_verify_tokens(
                     verify_input, logits_output, next_token_logits, vocab_shard, sampling_info
                 )
                 if sharded_predict is not None:
                     greedy, vocab_shard = True, None
+                    if SIMULATE_ACC_LEN <= 0 and (
+                        accepted := accept_drafts(verify_input, candidates, sharded_predict)
+                    ):
+                        return accepted
             """,
         ),
         ReplaceStatement(

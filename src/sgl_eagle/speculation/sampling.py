@@ -5,9 +5,6 @@ A draft is accepted when it equals that token, so speculation cannot change an o
 """
 
 import dataclasses
-import functools
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,10 +16,10 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from torch import Tensor
 
+from sgl_eagle.kernels.accept import accept
 from sgl_eagle.kernels.sample import sample, sample_reference
+from sgl_eagle.speculation.kernels import uses_triton
 from sgl_eagle.speculation.settings import uses_our_worker
-
-logger = logging.getLogger(__name__)
 
 
 def draws_exactly() -> bool:
@@ -47,24 +44,17 @@ def _applies(info: SamplingBatchInfo) -> bool:
     return not info.facts.all_greedy and info.sampling_seeds is not None and draws_exactly()
 
 
-@functools.cache
-def _sampler(on_gpu: bool) -> Callable[..., Tensor]:
-    kernels = get_spec().eagle_kernels or ("triton" if on_gpu else "torch")
-    draw = sample if kernels == "triton" else sample_reference
-    logger.info("Sampling with the %s kernel, one draw per position.", kernels)
-    return draw
-
-
 def _draw(logits: Tensor, info: SamplingBatchInfo, input_positions: Tensor) -> Tensor:
     """The token after each row's input. A request may have several consecutive rows."""
-    return _sampler(logits.is_cuda)(
+    return (sample if uses_triton() else sample_reference)(
         logits,
         info.temperatures.view(-1),
         info.top_ks,
         info.top_ps,
         info.min_ps,
         info.sampling_seeds,
-        input_positions[: len(logits)].long() + 1,
+        input_positions[: len(logits)].long(),
+        offset=1,
     )
 
 
@@ -87,6 +77,16 @@ def draw_verify_tokens(
     if group.world_size > 1:
         group.broadcast(tokens, src=0)
     return tokens
+
+
+def accept_drafts(
+    verify: EagleVerifyInput, drafts: Tensor, tokens: Tensor
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """What `_tree_accept` returns, in one launch, or None to leave the walk to SGLang."""
+    if not uses_triton():
+        return None
+    tree = (drafts, verify.retrieve_index, verify.retrieve_next_token, verify.retrieve_next_sibling)
+    return accept(tokens, *(table.contiguous() for table in tree), verify.max_tree_depth)
 
 
 class ExactSampler(Sampler):
