@@ -2,7 +2,15 @@
 
 from sglang.srt.runtime_context import get_device, get_spec
 
+_fallen_back = False
+
 
 def uses_triton() -> bool:
+    """Ask at each use: the check at start can change the answer, before any graph is captured."""
     default = "triton" if get_device().device == "cuda" else "torch"
-    return (get_spec().eagle_kernels or default) == "triton"
+    return not _fallen_back and (get_spec().eagle_kernels or default) == "triton"
+
+
+def fall_back_to_torch() -> None:
+    global _fallen_back
+    _fallen_back = True
