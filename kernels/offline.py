@@ -1,4 +1,4 @@
-"""Kernels without a GPU: what a call launches, and what each launch needs on an architecture."""
+"""Kernels without a GPU: what a call launches and reads, and what each launch needs."""
 
 import importlib
 import re
@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import triton
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
@@ -27,6 +28,7 @@ class Binary:
     registers: int
     spilled_bytes: int  # per thread: its stack and its local memory
     shared_bytes: int
+    key: str  # Triton's hash, which tells a kernel's variants apart
 
     @property
     def fits(self) -> bool:
@@ -82,6 +84,22 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Launch
     return launches
 
 
+def count_passes(call: Callable[[], object], tensor: Tensor) -> float:
+    """How many times over a launcher's kernels read a dense tensor. It takes the interpreter."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    load, start, read = builder.create_masked_load, tensor.data_ptr(), 0
+
+    def counting(ptrs: Any, mask: Any, *rest: Any) -> Any:
+        nonlocal read
+        read += int(((ptrs.data >= start) & (ptrs.data < start + tensor.nbytes) & mask.data).sum())
+        return load(ptrs, mask, *rest)
+
+    with mock.patch.object(builder, "create_masked_load", counting):
+        call()
+    return read / tensor.numel()
+
+
 @cache
 def _describe(compiled: Any, capability: int) -> Binary:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -97,4 +115,5 @@ def _describe(compiled: Any, capability: int) -> Binary:
         usage["REG"],
         usage["STACK"] + usage["LOCAL"],
         compiled.metadata.shared,
+        compiled.hash,
     )

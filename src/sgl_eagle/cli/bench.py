@@ -1,10 +1,10 @@
-"""`sgl-eagle bench sweep | report`: measure speculation across concurrency, and report on it."""
+"""`sgl-eagle bench sweep | report | kernels`: measure speculation, and report on it."""
 
 import argparse
 import json
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from sgl_eagle.bench.results import (
 from sgl_eagle.bench.schedule import make_groups
 from sgl_eagle.bench.sweep import Sweep
 from sgl_eagle.bench.workload import Workload, choose_prompts
+from sgl_eagle.cli import bench_kernels
+from sgl_eagle.cli.values import comma_list, number
 from sgl_eagle.console import say
 from sgl_eagle.drafter.formats import exclusive
 from sgl_eagle.errors import SglEagleError, UsageError
@@ -34,29 +36,6 @@ DEFAULT_ARMS = ["off", "on", "auto"]
 DEFAULT_CONCURRENCY = [1, 4, 16, 32]
 
 
-def _number(kind: type, least: float, most: float) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if least <= (value := kind(text)) <= most:
-                return value
-        except ValueError:
-            pass
-        what = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"expected {what} from {least} to {most}, not {text!r}")
-
-    return parse
-
-
-def _list(item: Callable[[str], Any], *, unique: bool = True) -> Callable[[str], list[Any]]:
-    def parse(text: str) -> list[Any]:
-        values = [item(part.strip()) for part in text.split(",")]
-        if unique and len(set(values)) < len(values):
-            raise argparse.ArgumentTypeError(f"{text} names a value twice")
-        return values
-
-    return parse
-
-
 def _sweep_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sgl-eagle bench sweep",
@@ -65,7 +44,7 @@ def _sweep_parser() -> argparse.ArgumentParser:
         epilog="Any other flag, such as --drafter or --tp-size, goes to every arm's server.",
         allow_abbrev=False,
     )
-    count = _number(int, 1, 100_000)
+    count = number(int, 1, 100_000)
 
     def add(flag: str, metavar: str, kind: Any, text: str, default: Any = None) -> None:
         text += "" if default is None else " (default: %(default)s)"
@@ -76,7 +55,7 @@ def _sweep_parser() -> argparse.ArgumentParser:
     add(
         "--arms",
         "A,B",
-        _list(str),
+        comma_list(str),
         "of off, on, auto, stock and stock-adaptive, with settings as in on:depth=2 or "
         f"on:threshold=8 (default: {','.join(DEFAULT_ARMS)})",
     )
@@ -86,25 +65,25 @@ def _sweep_parser() -> argparse.ArgumentParser:
         metavar="[NAME=]URL",
         help="a running server to measure, in place of --arms. Repeat it to compare with the first",
     )
-    add("--depth", "N,N", _list(_number(int, 1, 64)), "run the arms on and stock at each depth")
+    add("--depth", "N,N", comma_list(number(int, 1, 64)), "run the arms on and stock at each depth")
     levels = ",".join(map(str, DEFAULT_CONCURRENCY))
-    add("--concurrency", "N,N", _list(_number(int, 1, 10_000)), "users at once", levels)
+    add("--concurrency", "N,N", comma_list(number(int, 1, 10_000)), "users at once", levels)
     add(
         "--repeats",
         "N[,N]",
-        _list(count, unique=False),
+        comma_list(count, unique=False),
         "one count, or one for each level (default: 10 at concurrency 1, falling to 4 at 16)",
     )
     add("--prompts", "FILE", Path, "text, JSON or JSON Lines, up to 1 GB (default: a built-in set)")
     add("--max-tokens", "N", count, "the limit of each reply", 64)
     add("--requests-per-user", "N", count, "in each cell", 1)
-    add("--temperature", "T,T", _list(_number(float, 0, 100)), "0 is greedy", "0")
-    add("--top-p", "P", _number(float, 0.001, 1), "above temperature 0", 1.0)
-    add("--context", "N,N", _list(_number(int, 0, 10**7)), "tokens put before each prompt", "0")
+    add("--temperature", "T,T", comma_list(number(float, 0, 100)), "0 is greedy", "0")
+    add("--top-p", "P", number(float, 0.001, 1), "above temperature 0", 1.0)
+    add("--context", "N,N", comma_list(number(int, 0, 10**7)), "tokens put before each prompt", "0")
     add("--seed", "N", int, "for the order of prompts, and for sampling", 0)
     add("--warmup-tokens", "N", count, "the limit of each warm-up reply", 24)
     add("--side-by-side", "N", count, "servers up at once; 1 runs in turn (default: all that fit)")
-    add("--timeout", "SECONDS", _number(float, 0.001, 10**6), "for each request", 600)
+    add("--timeout", "SECONDS", number(float, 0.001, 10**6), "for each request", 600)
     parser.add_argument("--json", action="store_true", help="report as JSON")
     return parser
 
@@ -243,6 +222,7 @@ def _redraw(argv: Sequence[str]) -> int:
 _STEPS = {
     "sweep": (_sweep, "compare speculation on and off across concurrency"),
     "report": (_redraw, "draw a sweep's report again"),
+    "kernels": (bench_kernels.run, "time the Triton kernels, or without a GPU compile them"),
 }
 
 

@@ -1,0 +1,103 @@
+"""What each kernel replaces: SGLang's calls, FlashInfer's, and plain torch.
+
+Each takes a kernel's example arguments and returns the call to time. They do the same job by their
+own rules, so a draw is not ours. The torch ones are written for speed, unlike our references.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], Any]
+
+
+def _per_row(logits: Tensor, setting: Tensor) -> Tensor:
+    repeats = len(logits) // len(setting)
+    return setting if repeats == 1 else setting.repeat_interleave(repeats)
+
+
+def _sglang_sample(logits: Tensor, temperatures: Tensor, ks: Tensor, ps: Tensor, *_: Any) -> Call:
+    """`Sampler.forward` for unseeded requests."""
+    from sglang.kernels.ops.sampling import softmax
+    from sglang.srt.layers.sampler import top_k_top_p_sampling_from_probs as draw
+
+    return lambda: draw(softmax(logits, temperatures[:, None]), ks, ps, filter_apply_order="joint")
+
+
+def _flashinfer_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__: Any) -> Call:
+    from flashinfer.sampling import softmax, top_p_sampling_from_probs
+
+    temperatures, ps = _per_row(logits, temperatures), _per_row(logits, ps)
+    return lambda: top_p_sampling_from_probs(softmax(logits, temperatures), ps)
+
+
+def _torch_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__: Any) -> Call:
+    temperatures, ps = _per_row(logits, temperatures)[:, None], _per_row(logits, ps)[:, None]
+
+    def call() -> Tensor:
+        probs, ids = (logits / temperatures).softmax(1).sort(descending=True)
+        probs.masked_fill_(probs.cumsum(1) - probs >= ps, 0)
+        return ids.gather(1, torch.multinomial(probs, 1))[:, 0]
+
+    return call
+
+
+def _sglang_verify(draw: tuple, tree: tuple) -> Call:
+    """The sampling branch of `_tree_accept`, on one rank, with top-p alone."""
+    from sglang.kernels.ops.sampling import softmax
+    from sglang.kernels.ops.sampling.renorm import top_p_renorm_prob
+    from sglang.kernels.ops.speculative import multi_cta_verify_sampling, verify_sampling
+
+    logits, temperatures, _, top_ps = draw[:4]
+    drafts, rows, children, siblings, depth = tree
+    batch, width = drafts.shape
+
+    def call() -> Tensor:
+        tokens = drafts.new_zeros(batch * width, dtype=torch.int32)
+        paths, counts = tokens.new_full((batch, depth), -1), tokens.new_empty(batch)
+        probs = softmax(logits, temperatures[:, None], rows_per_request=width)
+        probs = top_p_renorm_prob(probs, _per_row(logits, top_ps)).reshape(batch, width, -1)
+        split = multi_cta_verify_sampling.applies(probs)
+        module = multi_cta_verify_sampling if split else verify_sampling
+        module.tree_speculative_sampling_target_only(
+            predicts=tokens,
+            accept_index=paths,
+            accept_token_num=counts,
+            candidates=drafts,
+            retrive_index=rows,
+            retrive_next_token=children,
+            retrive_next_sibling=siblings,
+            uniform_samples=torch.rand(batch, width, device=logits.device),
+            uniform_samples_for_final_sampling=torch.rand(batch, device=logits.device),
+            target_probs=probs,
+            draft_probs=torch.zeros_like(probs),
+            threshold_single=1.0,
+            threshold_acc=1.0,
+            deterministic=True,
+        )
+        return counts + 1
+
+    return call
+
+
+def _then_compare(prepare: Callable[..., Call]) -> Callable[..., Call]:
+    """A chain's verify from a sampler: draw at every node, and count the drafts that match."""
+
+    def verify(draw: tuple, tree: tuple) -> Call:
+        sample, drafts = prepare(*draw), tree[0]
+        return lambda: (sample().view_as(drafts)[:, :-1] == drafts[:, 1:]).cumprod(1).sum(1) + 1
+
+    return verify
+
+
+# By kernel, then by the package that a path needs. Torch comes last, as it is the last resort.
+STOCK: dict[str, dict[str, Callable[..., Call]]] = {
+    "sample": {"sglang": _sglang_sample, "flashinfer": _flashinfer_sample, "torch": _torch_sample},
+    "verify": {
+        "sglang": _sglang_verify,
+        "flashinfer": _then_compare(_flashinfer_sample),
+        "torch": _then_compare(_torch_sample),
+    },
+}
