@@ -32,7 +32,7 @@ def _child(**environment: str) -> Iterator[Probe]:
         yield lambda name, *args: pool.submit(getattr(probes, name), *args).result()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def run_probe() -> Iterator[Probe]:
     with _child(TRITON_INTERPRET="0" if torch.cuda.is_available() else "1") as call:
         yield call

@@ -1,18 +1,21 @@
 """What the tests run in a child process: see conftest.py. Tensors come and go on the CPU."""
 
+import dataclasses
 from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from sgl_eagle.kernels import sample
+from sgl_eagle.bench import kernel_builds, kernel_times
+from sgl_eagle.kernels import accept, offline, sample
+from sgl_eagle.kernels.agreement import find_fault
+from sgl_eagle.kernels.catalog import KERNELS
 from sgl_eagle.kernels.noise import gumbel, noise_key, splitmix, uniform
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BY_NAME = {kernel.name: kernel for kernel in KERNELS}
 
 
 def run_sample(logits: Tensor, *parameters: Tensor) -> Tensor:
@@ -23,11 +26,73 @@ def run_sample(logits: Tensor, *parameters: Tensor) -> Tensor:
     return tokens.cpu()
 
 
-def count_draws(*arguments: Tensor) -> int:
-    """How many passes of `sample` compute noise. It takes the interpreter to see that."""
-    with mock.patch.object(sample, "_draw", wraps=sample._draw) as draw:
-        run_sample(*arguments)
-    return draw.call_count
+def run_sample_in_gpu_blocks(*arguments: Tensor) -> Tensor:
+    with mock.patch.object(sample, "_INTERPRETER_BLOCKS", sample._BLOCKS):
+        return run_sample(*arguments)
+
+
+def count_passes(*arguments: Tensor) -> tuple[float, list[int]]:
+    """How many times over `sample` reads its logits, and its tokens."""
+    tokens = []
+    passes = offline.count_passes(lambda: tokens.extend(sample.sample(*arguments)), arguments[0])
+    return passes, [int(token) for token in tokens]
+
+
+def replay_in_a_graph(shape) -> list[list[Tensor]]:
+    """A verify captured on some logits and replayed on others, and what it should give."""
+    draw, tree = accept.VERIFY.example(shape, 3, torch.device(DEVICE))
+    accept.VERIFY.launch(draw, tree)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = accept.VERIFY.launch(draw, tree)
+    draw[0].copy_(draw[0].flip(1))
+    graph.replay()
+    return [[x.cpu() for x in each] for each in (found, accept.VERIFY.reference(draw, tree))]
+
+
+def run_accept(trees: list[tuple]) -> list[list[Tensor]]:
+    moved = ([x.to(DEVICE) if isinstance(x, Tensor) else x for x in tree] for tree in trees)
+    return [[result.cpu() for result in accept.accept(*tree)] for tree in moved]
+
+
+def check(name: str, shape) -> str | None:
+    return find_fault(BY_NAME[name], shape, torch.device(DEVICE))
+
+
+def time_with_no_clock(name: str, shape) -> kernel_times.Timing:
+    """The benchmark's calls, each run once and given its number as its time."""
+    results = []
+
+    def clock(call):
+        results.append(call())
+        return kernel_times.Seconds(len(results), len(results))
+
+    return kernel_times.time_kernel(BY_NAME[name], shape, 2, torch.device(DEVICE), clock)
+
+
+@triton.jit
+def _broken_kernel(ptr: tl.tensor) -> None:
+    tl.store(ptr + tl.arange(0, 3), 0)
+
+
+@triton.jit
+def _spilling_kernel(ptr: tl.tensor) -> None:
+    values = tl.load(ptr + tl.arange(0, 512)[:, None] * 32 + tl.arange(0, 32)[None, :])
+    tl.store(ptr + tl.arange(0, 512)[:, None] * 32 + tl.arange(0, 32), values - tl.max(values))
+
+
+def faults_of_a_bad_kernel(which: str, shape) -> list[str]:
+    function = {"broken": _broken_kernel, "spilling": _spilling_kernel}[which]
+    bad = dataclasses.replace(
+        sample.KERNEL,
+        launch=lambda logits, *_: function[(1,)](logits, num_warps=1),
+        hard_cases=lambda *_: (),
+    )
+    with mock.patch.object(kernel_builds, "SHARED_LIMITS", [120]):
+        return kernel_builds.build([bad], [shape], [1]).faults
+
+
+def build_all(shapes) -> kernel_builds.Builds:
+    return kernel_builds.build(KERNELS, shapes, [1, 3, 256])
 
 
 @triton.jit
@@ -62,18 +127,3 @@ def run_gumbel(u: Tensor) -> Tensor:
     values = u.to(DEVICE, copy=True)
     _gumbel_kernel[(1,)](values, len(values))
     return values.cpu()
-
-
-def compile_sample(capability: int, dtype: str, vocab: int) -> tuple[bytes, int]:
-    """The cubin of `sample_kernel` as launched, and its shared memory in bytes."""
-    types = ["*i64", f"*{dtype}", "*fp32", "*i32", "*fp32", "*fp32", "*i64", "*i64", "i32", "i32"]
-    signature = dict(zip(sample.sample_kernel.arg_names, types + ["constexpr"] * 2, strict=True))
-    # The JIT would find the pointers aligned, and the row stride too if the vocabulary is.
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(8 if vocab % 16 else 9)}
-    constants = {"VOCAB": vocab, "BLOCK": min(sample.BLOCK, triton.next_power_of_2(vocab))}
-    kernel = triton.compile(
-        ASTSource(sample.sample_kernel, signature, constants, aligned),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": sample.NUM_WARPS},
-    )
-    return kernel.asm["cubin"], kernel.metadata.shared

@@ -11,7 +11,8 @@ from scipy import stats
 from torch import Tensor
 
 from sgl_eagle.kernels.noise import gumbel_reference, noise_key_reference, uniform_reference
-from sgl_eagle.kernels.sample import sample, sample_reference
+from sgl_eagle.kernels.sample import example_logits, sample, sample_reference
+from sgl_eagle.kernels.sample_torch import draw_by_sorting
 
 ALL = 1 << 30
 INF, NAN = math.inf, math.nan
@@ -96,10 +97,16 @@ def oracle(batch: Batch) -> list[int]:
     return [int((oracle_probabilities(batch, r).log() + noise_of(batch, r)).argmax()) for r in rows]
 
 
-@pytest.fixture(params=["reference", "kernel"])
+def by_sorting(logits, *parameters):
+    """What the reference does on a GPU."""
+    *settings, seeds = (p.repeat_interleave(len(logits) // max(len(p), 1)) for p in parameters[:5])
+    return draw_by_sorting(logits, noise_key_reference(seeds, parameters[5]), *settings)
+
+
+@pytest.fixture(params=["reference", "sorting", "kernel"])
 def sampler(request: pytest.FixtureRequest) -> Sampler:
-    if request.param == "reference":
-        return sample_reference
+    if request.param != "kernel":
+        return sample_reference if request.param == "reference" else by_sorting
     return partial(request.getfixturevalue("run_probe"), "run_sample")
 
 
@@ -108,7 +115,7 @@ def sampler(request: pytest.FixtureRequest) -> Sampler:
 def test_reference_equals_oracle(rows_per_request: int, vocab: int, dtype: torch.dtype) -> None:
     batch = mixed_batch(rows_per_request, vocab, dtype)
     before = batch.logits.clone()
-    assert sample_reference(*batch).tolist() == oracle(batch)
+    assert sample_reference(*batch).tolist() == by_sorting(*batch).tolist() == oracle(batch)
     assert torch.equal(batch.logits, before)
 
 
@@ -197,20 +204,93 @@ def test_rows_without_a_finite_maximum_give_argmax(
     assert tokens.tolist() == logits.argmax(1).tolist() == [0, 0, 1, 2, 1, 1]
 
 
-def against_the_noise(vocab: int) -> Batch:
+def test_the_first_nan_wins_across_tiles(sampler: Sampler) -> None:
+    logits = torch.zeros(2, 5000)
+    logits[0, [3, 2050, 4999]] = torch.tensor([INF, NAN, NAN])
+    logits[1, 1024:] = NAN
+    assert sampler(*make_batch(logits, [Settings()])).tolist() == [2050, 1024]
+
+
+def against_the_noise(vocab: int, settings: Settings) -> Batch:
     """The worst case: each rejected winner is followed by the token that ranks just above it."""
-    batch = make_batch(torch.zeros(1, vocab), [Settings(top_k=2)])
+    batch = make_batch(torch.zeros(1, vocab), [settings])
     return batch._replace(logits=-0.01 * noise_of(batch, 0).float()[None])
 
 
 def test_logits_biased_against_the_noise(sampler: Sampler) -> None:
-    batch = against_the_noise(1024)
+    batch = against_the_noise(1024, Settings(top_k=2))
     assert sampler(*batch).tolist() == oracle(batch)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can count passes")
-def test_kernel_passes_are_bounded(run_probe: Callable[..., Any]) -> None:
-    assert 1 < run_probe("count_draws", *against_the_noise(1024)) <= 32 + 10
+def crowded_batch(seed: int, vocab: int) -> Batch:
+    """Likely tokens share tiles and tie, as in a real vocabulary, under random settings."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def one_of(*values):
+        return values[torch.randint(len(values), (), generator=generator)]
+
+    settings = [
+        Settings(
+            one_of(0.6, 1, 2), one_of(ALL, 2, 7, 300), one_of(1, 0.95, 0.4), one_of(0, 0, 0.02)
+        )
+        for _ in range(4)
+    ]
+    logits = torch.randn(4, vocab, generator=generator) - one_of(1, 2) * torch.arange(vocab).log1p()
+    logits = logits.roll(one_of(0, -3, 1020), 1).mul(4).round().div(4)
+    batch = make_batch(logits, settings)
+    return batch._replace(seeds=batch.seeds + seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 9))]
+)
+def test_the_gpus_block_sizes_equal_the_oracle(run_probe: Callable[..., Any], seed: int) -> None:
+    batch = crowded_batch(seed, 9 * 1024 + 5)
+    assert run_probe("run_sample_in_gpu_blocks", *batch).tolist() == oracle(batch)
+
+
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter counts passes")
+
+
+@interpreted
+def test_a_typical_verify_reads_its_logits_little_more_than_once(run_probe) -> None:
+    logits = example_logits(8, 163_840, torch.device("cpu"))
+    batch = make_batch(logits, [Settings(0.6, top_p=0.95)] * 2)
+    passes, tokens = run_probe("count_passes", *batch)
+    assert 1 < passes < 1.2
+    assert tokens == oracle(batch)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("logits", "settings", "most"),
+    [
+        ("random", Settings(top_k=1), 1),
+        ("random", Settings(top_p=1e-9), 1.02),
+        ("random", Settings(), 2.001),
+        ("flat", Settings(top_k=2), 1.2),
+        ("flat", Settings(0.6, top_p=0.95), 3),
+        ("flat", Settings(top_p=0.001), 5),
+        # Two passes, a draw, and two for each of a rank's 52 bits, bound any row.
+        pytest.param("biased", Settings(top_k=200), 107, marks=pytest.mark.full),
+        ("biased", Settings(top_k=2), 3),
+    ],
+    ids=str,
+)
+def test_worst_cases_are_bounded(run_probe, logits: str, settings: Settings, most: float) -> None:
+    batch = against_the_noise(163_840, settings)
+    if logits != "biased":
+        rows = example_logits(1, 163_840, torch.device("cpu"))
+        batch = batch._replace(logits=rows * (logits == "random"))
+    passes, tokens = run_probe("count_passes", *batch)
+    assert 1 <= passes <= most
+    assert tokens == oracle(batch)
+
+
+def test_the_offset_adds_to_the_positions() -> None:
+    batch = mixed_batch(2, 301, torch.float32)
+    later = batch._replace(positions=batch.positions + 1)
+    assert sample_reference(*batch, 1).tolist() == oracle(later) != oracle(batch)
 
 
 @pytest.mark.parametrize("requests", [0, 2])
@@ -234,15 +314,3 @@ def test_bad_arguments_are_named(function: Sampler, field: str, value: Any, mess
     batch = make_batch(torch.zeros(4, 5), [Settings()] * 2)
     with pytest.raises(AssertionError, match=message):
         function(*batch._replace(**{field: value}))
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "vocab"),
-    [(90, "fp16", 50_257), (100, "fp32", 163_840), (120, "bf16", 163_840)],
-)
-def test_kernel_compiles(
-    compile_probe: Callable[..., Any], capability: int, dtype: str, vocab: int
-) -> None:
-    cubin, shared_bytes = compile_probe("compile_sample", capability, dtype, vocab)
-    assert cubin.startswith(b"\x7fELF")
-    assert shared_bytes <= 101_376  # the limit of sm_120, the lowest of the three

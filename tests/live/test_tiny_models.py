@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from sgl_eagle.kernels.catalog import KERNELS
 from support import tiny
 from support.reference import Reference
 from support.servers import accepted, at_once, launch, serve, sgl_eagle
@@ -110,12 +111,14 @@ def test_deepseek_v3_with_a_tree_at_tp_2(tmp_path):
         assert_matches_transformers(server, target)
 
 
-def test_the_triton_kernel_samples_in_the_live_server(tmp_path, tiny_llama):
+def test_the_triton_kernels_give_the_torch_paths_tokens(tmp_path, tiny_llama):
+    """The reference draws with the torch sampler."""
     target, drafter = tiny_llama
     flags = ["--drafter", drafter, "--kernels", "triton", "--speculative-eagle-topk", 3]
     with serve(tmp_path, target, *flags, env={"TRITON_INTERPRET": "1"}) as server:
         assert_matches_transformers(server, target)
-        assert "Sampling with the triton kernel" in server.log
+        names = ", ".join(kernel.name for kernel in KERNELS)
+        assert f"Triton kernels, which match their references here: {names}." in server.log
         assert "fixed depth: it cannot tune itself with draft trees" in server.log
 
 

@@ -1,0 +1,28 @@
+"""A kernel that is wrong on one rank is turned off on all, with and without speculation."""
+
+from pathlib import Path
+
+import pytest
+
+from support import tiny
+from support.reference import Reference
+from support.servers import serve
+
+FAULTY = {"PYTHONPATH": str(Path(tiny.__file__).with_name("faulty")), "TRITON_INTERPRET": "1"}
+LAUNCHED = "Triton sampler ran"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("ranks", "drafts"), [(2, True), (1, False)])
+def test_a_wrong_kernel_falls_back_to_torch(tmp_path, tiny_llama, ranks, drafts):
+    target, drafter = tiny_llama
+    flags = ["--kernels", "triton", "--tp-size", ranks, *["--drafter", drafter] * drafts]
+    with serve(tmp_path, target, *flags, env=FAULTY) as server:
+        assert server.log.count("TRITON KERNELS ARE OFF") == ranks
+        assert server.log.count(f"rank {ranks - 1}: sample differs from its reference") == ranks
+        assert ranks == 1 or "rank 0: " not in server.log
+        launches = server.log.count(LAUNCHED)
+        prompt, sampling = [5, 6, 7], {"temperature": 4.0, "top_p": 0.8, "sampling_seed": 1}
+        output = server.generate(prompt, 16, ignore_eos=True, **sampling)["output_ids"]
+        assert output == Reference(target).draws(prompt, output, **sampling)
+        assert server.log.count(LAUNCHED) == launches > 0
