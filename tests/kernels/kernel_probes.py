@@ -1,5 +1,7 @@
 """What the tests run in a child process: see conftest.py. Tensors come and go on the CPU."""
 
+import importlib
+import io
 from unittest import mock
 
 import torch
@@ -77,3 +79,17 @@ def compile_sample(capability: int, dtype: str, vocab: int) -> tuple[bytes, int]
         options={"num_warps": sample.NUM_WARPS},
     )
     return kernel.asm["cubin"], kernel.metadata.shared
+
+
+def _copy(value, device: str):
+    """Unlike `to`, this keeps every tensor's strides, and which of them share memory."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location=device)
+
+
+def run_with_reference(name: str, arguments: tuple) -> list[tuple]:
+    """For the kernel and then its reference: the result, and the arguments as it left them."""
+    kernel = importlib.import_module(f"sgl_eagle.kernels.{name}").KERNEL
+    runs = [(run, _copy(arguments, DEVICE)) for run in (kernel.launch, kernel.reference)]
+    return [_copy((run(*own), own), "cpu") for run, own in runs]
