@@ -15,6 +15,13 @@ SKIP_FINAL_NORM = f"""
     if {ASKED}:
         return hidden_states, [hidden_states]
 """
+FUSE = f"""
+    if {ASKED} and input_embeds is None:
+        from sgl_eagle.speculation.fused_kv import write_kv
+
+        if (state := write_kv(self, input_ids, positions, forward_batch)) is not None:
+            return state, [state]
+"""
 
 PATCH = Patch(
     purpose="Write only an EAGLE-3 drafter's K and V in prefill and in undrafted rounds",
@@ -34,6 +41,8 @@ PATCH = Patch(
             anchor="EagleDraftExtendInput(...)",
             code='kv_only=getattr(self.eagle_worker, "kv_only", False)',
         ),
+        Prepend(file=LLAMA, scope="LlamaModel.forward", code=FUSE),
+        Prepend(file=MLA, scope="Eagle3MLAModel.forward", code=FUSE),
         InsertBefore(
             file=LLAMA,
             scope="LlamaDecoderLayer.forward",

@@ -3,6 +3,7 @@
 In a one-layer EAGLE-3 drafter, a position's K and V depend only on the next token and the target's
 hidden states. The patches end the drafter's own forward pass at its attention, so all that comes
 before is the code that the full pass runs, and SGLang captures it in a CUDA graph like any other.
+With the Triton kernels, `fused_kv.py` does the same work in fewer launches.
 """
 
 from typing import Any
@@ -37,11 +38,17 @@ def obstacle(runner: Any) -> str | None:
 
 
 def project_kv(attention: Any, inputs: Tensor) -> Tensor:
-    """K and V side by side. Q's rows are skipped, unless the weight is quantised or packed."""
-    linear = attention.qkv_proj
+    """K and V side by side, or MLA's latent and then its K.
+
+    Q's rows are skipped, unless the weight is quantised or packed.
+    """
+    if hasattr(attention, "qkv_proj"):
+        linear, queries = attention.qkv_proj, attention.q_size
+    else:
+        linear, queries = attention.fused_qkv_a_proj_with_mqa, attention.q_lora_rank
     if type(linear.quant_method) is UnquantizedLinearMethod:
-        return torch.nn.functional.linear(inputs, linear.weight[attention.q_size :])
-    return linear(inputs)[0][:, attention.q_size :]
+        return torch.nn.functional.linear(inputs, linear.weight[queries:])
+    return linear(inputs)[0][:, queries:]
 
 
 def store_kv(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: Any) -> None:
