@@ -10,6 +10,7 @@ from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
 from torch import Tensor
 
 from sgl_eagle.speculation.kv_only import obstacle
+from sgl_eagle.speculation.picks import DraftPicks
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 _CPU_SPLIT_TOKENS = 24
 
 
-class DraftWorker(EagleDraftWorker):
+class DraftWorker(DraftPicks, EagleDraftWorker):
     can_skip_drafts = False
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
