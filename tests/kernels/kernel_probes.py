@@ -1,6 +1,8 @@
 """What the tests run in a child process: see conftest.py. Tensors come and go on the CPU."""
 
 import dataclasses
+import importlib
+import io
 from unittest import mock
 
 import torch
@@ -127,3 +129,17 @@ def run_gumbel(u: Tensor) -> Tensor:
     values = u.to(DEVICE, copy=True)
     _gumbel_kernel[(1,)](values, len(values))
     return values.cpu()
+
+
+def _copy(value, device: str):
+    """Unlike `to`, this keeps every tensor's strides, and which of them share memory."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location=device)
+
+
+def run_with_reference(name: str, arguments: tuple) -> list[tuple]:
+    """For the kernel and then its reference: the result, and the arguments as it left them."""
+    kernel = importlib.import_module(f"sgl_eagle.kernels.{name}").KERNEL
+    runs = [(run, _copy(arguments, DEVICE)) for run in (kernel.launch, kernel.reference)]
+    return [_copy((run(*own), own), "cpu") for run, own in runs]
