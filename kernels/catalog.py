@@ -1,10 +1,18 @@
 """Every kernel, and the shapes at which they are benchmarked."""
 
-from . import accept, sample
+from dataclasses import replace
+
+from . import accept, draft_pick, drafter_cases, norm_concat, rope_store, sample
 from .kernel import Kernel, Shape
 
 PLAIN_KERNELS = (sample.KERNEL,)
-KERNELS: tuple[Kernel, ...] = (*PLAIN_KERNELS, accept.VERIFY)
+KERNELS: tuple[Kernel, ...] = (
+    *PLAIN_KERNELS,
+    accept.VERIFY,
+    replace(draft_pick.KERNEL, hard_cases=drafter_cases.picks),
+    replace(norm_concat.KERNEL, hard_cases=drafter_cases.norms),
+    replace(rope_store.KERNEL, hard_cases=drafter_cases.stores),
+)
 
 # Vocabularies and widths are the targets'. The drafters are Llama-style, with the first two split
 # over 8 ranks: TorchSpec's for Kimi, and assumed ones with a reduced vocabulary for the others.

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from sgl_eagle.kernels.accept import VERIFY
 from sgl_eagle.kernels.catalog import KERNELS, SHAPES
 from sgl_eagle.kernels.kernel import Shape
 from sgl_eagle.kernels.offline import Binary
+from support.servers import at_once
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/bench_kernels.py"
 SMALL = Shape("small", 300, 200, hidden=64, kv_heads=2, head_dim=16)
@@ -61,7 +63,12 @@ def bare(tmp_path_factory):
 
 
 def test_every_kernel_compiles_with_no_spill_and_within_shared_memory(bare):
-    report = bare("--compile", "--batch", "1")
+    names = [kernel.name for kernel in KERNELS]
+    halves = (names[:2] + names[3:], names[2:3])  # for two cores
+    first, second = at_once(
+        [partial(bare, "--compile", "--batch=1", "--kernel", ",".join(half)) for half in halves]
+    )
+    report = first | {part: first[part] + second[part] for part in ("calls", "binaries")}
     calls = {(call["kernel"], call["shape"]): call for call in report["calls"]}
     assert set(calls) == {(kernel.name, shape.name) for kernel in KERNELS for shape in SHAPES}
     assert all(call["launches"] == LAUNCHES.get(name, 1) for (name, _), call in calls.items())
@@ -112,6 +119,12 @@ def test_the_torch_verify_does_the_same_job():
     tree[0][1, 3] += 1
     lengths = STOCK["verify"]["torch"](draw, tree)()
     assert lengths.tolist() == VERIFY.reference(draw, tree)[1].tolist() == [1, 3, 4]
+
+
+@pytest.mark.parametrize("kernel", KERNELS[3:], ids=lambda kernel: kernel.name)
+def test_the_torch_refresh_does_the_same_job(kernel):
+    stock = STOCK[kernel.name]["torch"](*kernel.example(SMALL, 3, "cpu"))
+    torch.testing.assert_close(stock(), kernel.reference(*kernel.example(SMALL, 3, "cpu")))
 
 
 def test_times_become_ratios_and_a_share_of_bandwidth():

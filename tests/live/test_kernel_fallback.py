@@ -8,8 +8,12 @@ from support import tiny
 from support.reference import Reference
 from support.servers import serve
 
-FAULTY = {"PYTHONPATH": str(Path(tiny.__file__).with_name("faulty")), "TRITON_INTERPRET": "1"}
-LAUNCHED = "Triton sampler ran"
+FAULTY = {
+    "PYTHONPATH": str(Path(tiny.__file__).with_name("launches")),
+    "TRITON_INTERPRET": "1",
+    "SPOIL_SAMPLER": "1",
+}
+LAUNCHED = "Launched "
 
 
 @pytest.mark.full

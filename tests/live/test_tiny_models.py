@@ -1,5 +1,6 @@
 """Other architectures, ranks, kernels and entry points, on tiny generated models."""
 
+import re
 import sys
 import time
 from functools import partial
@@ -112,11 +113,34 @@ def test_deepseek_v3_with_a_tree_at_tp_2(tmp_path):
 
 
 def test_the_triton_kernels_give_the_torch_paths_tokens(tmp_path, tiny_llama):
-    """The reference draws with the torch sampler."""
+    """The reference draws with the torch sampler. The interpreter is slow, so replies are short."""
     target, drafter = tiny_llama
-    flags = ["--drafter", drafter, "--kernels", "triton", "--speculative-eagle-topk", 3]
-    with serve(tmp_path, target, *flags, env={"TRITON_INTERPRET": "1"}) as server:
-        assert_matches_transformers(server, target)
+    flags = ["--drafter", drafter, "--kernels", "triton", "--speculative-eagle-topk", 2]
+    flags += ["--speculative-num-steps", 2, "--speculative-num-draft-tokens", 4]
+    watched = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(PROBE.with_name("launches"))}
+    with serve(tmp_path, target, *flags, env=watched) as server:
+        reference, started = Reference(target), len(server.log)
+        prompt = [3 + n * 7 % 250 for n in range(40)]  # long enough for a K/V-only pass
+        replies = [server.generate(prompt, 16, LOGPROBS)]
+        reference.assert_greedy(prompt, replies[0])
+        samplings = [{**each, "sampling_seed": seed} for seed, each in enumerate(SAMPLINGS)]
+        replies += at_once(
+            [partial(server.generate, prompt, 9, ignore_eos=True, **s) for s in samplings]
+        )
+        for sampling, reply in zip(samplings, replies[1:], strict=True):
+            assert reply["output_ids"] == reference.draws(prompt, reply["output_ids"], **sampling)
+        assert accepted(replies[:1]) > 0 < accepted(replies[1:])
+
+        launched = set(re.findall(r"Launched (\w+)_kernel", server.log[started:]))
+        assert launched == {
+            "scan",
+            "draw",
+            "settle",
+            "accept",
+            "draft_pick",
+            "norm_concat",
+            "rope_store",
+        }
         names = ", ".join(kernel.name for kernel in KERNELS)
         assert f"Triton kernels, which match their references here: {names}." in server.log
         assert "fixed depth: it cannot tune itself with draft trees" in server.log

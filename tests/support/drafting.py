@@ -38,6 +38,8 @@ def record(file):
         return verify(worker, batch, *args, **kwargs)
 
     def observed(worker, batch, *args, **kwargs):
+        if not seen["caches"]:
+            seen["launched"].clear()  # The check at start launches every kernel.
         result = forward(worker, batch, *args, **kwargs)
         runner = worker.draft_worker.draft_runner
         keys, values = runner.token_to_kv_pool.get_kv_buffer(0)

@@ -92,6 +92,60 @@ def _then_compare(prepare: Callable[..., Call]) -> Callable[..., Call]:
     return verify
 
 
+def _sglang_pick(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> Call:
+    """A chain's step in `draft_forward`. It adds no noise, so it does less than ours."""
+    from sglang.kernels.ops.speculative.topk1 import draft_topk1_postprocess
+
+    return lambda: _mapped(draft_topk1_postprocess(logits, positions)[1], token_map)
+
+
+def _torch_pick(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> Call:
+    return lambda: (_mapped(logits.argmax(1), token_map), positions.add_(1))
+
+
+def _mapped(tokens: Tensor, token_map: Tensor | None) -> Tensor:
+    return tokens if token_map is None else token_map[tokens]
+
+
+def _norm_then_join(norm: Callable[..., Tensor], ids: Tensor, eps: float, *parts: Tensor) -> Call:
+    table, table_weight, state, state_weight = parts
+    return lambda: torch.cat(
+        [norm(torch.embedding(table, ids), table_weight, eps), norm(state, state_weight, eps)], 1
+    )
+
+
+def _flashinfer_norms(*arguments: Any) -> Call:
+    from flashinfer.norm import rmsnorm
+
+    return _norm_then_join(rmsnorm, *arguments)
+
+
+def _torch_norms(*arguments: Any) -> Call:
+    return _norm_then_join(lambda x, w, eps: torch.rms_norm(x, w.shape, w, eps), *arguments)
+
+
+def _sglang_store(*arguments: Tensor) -> Call:
+    """`RotaryEmbedding.forward_cuda`, with a query of one head, and the pool's store."""
+    from sglang.kernels.ops.attention.rope import apply_rope_with_cos_sin_cache_inplace as rotate
+    from sglang.kernels.ops.kvcache.kvcache import store_cache
+
+    k, slots, positions, table = arguments[0], *arguments[4:]
+    query, rows = torch.zeros_like(k[:, :1]), [each.flatten(1) for each in arguments[:4]]
+    return lambda: (rotate(query, k, table, positions, is_neox=True), store_cache(*rows, slots))
+
+
+def _torch_store(*arguments: Tensor) -> Call:
+    k, v, k_cache, v_cache, slots, positions, table = arguments
+
+    def call() -> tuple[Tensor, Tensor]:
+        (cos, sin), (low, high) = table[positions, None].chunk(2, 2), k.chunk(2, 2)
+        k_cache[slots] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(k.dtype)
+        v_cache[slots] = v
+        return k_cache, v_cache
+
+    return call
+
+
 # By kernel, then by the package that a path needs. Torch comes last, as it is the last resort.
 STOCK: dict[str, dict[str, Callable[..., Call]]] = {
     "sample": {"sglang": _sglang_sample, "flashinfer": _flashinfer_sample, "torch": _torch_sample},
@@ -100,4 +154,7 @@ STOCK: dict[str, dict[str, Callable[..., Call]]] = {
         "flashinfer": _then_compare(_flashinfer_sample),
         "torch": _then_compare(_torch_sample),
     },
+    "draft_pick": {"sglang": _sglang_pick, "torch": _torch_pick},
+    "norm_concat": {"flashinfer": _flashinfer_norms, "torch": _torch_norms},
+    "rope_store": {"sglang": _sglang_store, "torch": _torch_store},
 }

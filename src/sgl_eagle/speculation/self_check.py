@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_device, get_exec, get_parallel, get_s
 from sgl_eagle.kernels.agreement import find_fault
 from sgl_eagle.kernels.catalog import KERNELS, PLAIN_KERNELS
 from sgl_eagle.kernels.kernel import Shape
+from sgl_eagle.kernels.norm_concat import MAX_WIDTH
 from sgl_eagle.speculation.kernels import fall_back_to_torch, uses_triton
 from sgl_eagle.speculation.sampling import draws_exactly
 from sgl_eagle.speculation.settings import uses_our_worker
@@ -56,7 +57,7 @@ def _shape(target: Any, drafter: Any) -> Shape:
         "served",
         vocabulary=target.vocab_size,
         draft_vocabulary=getattr(drafter.hf_config, "draft_vocab_size", None) or target.vocab_size,
-        hidden=drafter.hidden_size,
+        hidden=min(drafter.hidden_size, MAX_WIDTH),  # A wider drafter does not use that kernel.
         kv_heads=drafter.get_num_kv_heads(get_parallel().attn_tp_size),
         head_dim=drafter.head_dim,
         dtype=drafter.dtype,

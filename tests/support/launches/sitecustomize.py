@@ -1,0 +1,36 @@
+"""With this folder on its PYTHONPATH, a server logs each kernel that Triton's interpreter runs.
+
+With SPOIL_SAMPLER set, the Triton sampler is also wrong on the last rank.
+"""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+
+
+def _watch(interpreter):
+    run = interpreter.InterpretedFunction.run
+
+    def watched(kernel, *arguments, **options):
+        import torch.distributed as ranks
+
+        run(kernel, *arguments, **options)
+        print(f"Launched {kernel.__name__}", flush=True)
+        spoils = "SPOIL_SAMPLER" in os.environ and ranks.get_rank() == ranks.get_world_size() - 1
+        if spoils and kernel.__name__ == "settle_kernel":
+            arguments[kernel.arg_names.index("tokens_ptr")].bitwise_xor_(1)
+
+    interpreter.InterpretedFunction.run = watched
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name == "triton.runtime.interpreter":
+            spec = PathFinder.find_spec(name, path)
+            load = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (load(module), _watch(module))
+            return spec
+
+
+sys.meta_path.insert(0, _Finder)
