@@ -7,6 +7,7 @@ import statistics
 import sys
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 import triton
@@ -31,9 +32,9 @@ SETTINGS = {
 
 def model_logits() -> torch.Tensor:
     """From the default model's own replies to the sweep's first prompts."""
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    rows = []
+    tokenizer: Any = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    model: Any = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    rows: list[torch.Tensor] = []
     for messages in choose_prompts(None, 0)[0][: ROWS // 16]:
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"

@@ -19,7 +19,7 @@ LAUNCHED = "Launched "
 @pytest.mark.full
 @pytest.mark.parametrize(("ranks", "drafts"), [(2, True), (1, False)])
 def test_a_wrong_kernel_falls_back_to_torch(tmp_path, tiny_llama, ranks, drafts):
-    target, drafter = tiny_llama
+    target, drafter = tiny.deepseek(tmp_path) if drafts else tiny_llama
     flags = ["--kernels", "triton", "--tp-size", ranks, *["--drafter", drafter] * drafts]
     with serve(tmp_path, target, *flags, env=FAULTY) as server:
         assert server.log.count("TRITON KERNELS ARE OFF") == ranks

@@ -91,7 +91,8 @@ def time_kernel(
 ) -> Timing:
     """Against each stock path that is installed and runs, and against torch if there is none."""
     arguments = kernel.example(shape, batch, device)
-    ours, stock = clock(partial(kernel.launch, *arguments)), {}
+    ours = clock(partial(kernel.launch, *arguments))
+    stock: dict[str, Seconds] = {}
     for name, prepare in STOCK[kernel.name].items():
         if name == "torch" and stock:
             break
