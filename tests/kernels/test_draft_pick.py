@@ -100,3 +100,18 @@ def test_the_example(run_probe):
     (found, _), (expected, _) = run_probe("run_with_reference", "draft_pick", arguments)
     torch.testing.assert_close(found, expected)
     assert KERNEL.bytes_moved(*arguments) == 3 * 333 * 4 + 2 * 3 * 8 + 333 * 8
+
+
+def test_a_chain_picks_a_trees_best_token_though_it_skips_most_of_the_noise():
+    torch.manual_seed(0)
+    logits = torch.randn(400, 500) * torch.logspace(-1, 1, 400)[:, None]
+    arguments = (
+        logits,
+        torch.arange(400),
+        None,
+        TABLE,
+        torch.arange(400) % 4,
+        torch.zeros(400).int(),
+    )
+    chain, tree = (draft_pick_reference(*arguments, topk, first=True)[1] for topk in (1, 2))
+    assert chain[:, 0].tolist() == tree[:, 0].tolist() != logits.argmax(1).tolist()
