@@ -6,11 +6,12 @@ from typing import Any
 from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
 
 from sgl_eagle.speculation.kv_only import obstacle
+from sgl_eagle.speculation.picks import DraftPicks
 
 logger = logging.getLogger(__name__)
 
 
-class DraftWorker(EagleDraftWorker):
+class DraftWorker(DraftPicks, EagleDraftWorker):
     can_skip_drafts = False
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
