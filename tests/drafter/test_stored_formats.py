@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import random
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 from sgl_eagle.drafter import batches
 from sgl_eagle.drafter.corpus import CorpusWriter, Sample, read_samples
 from sgl_eagle.drafter.formats import exclusive
-from sgl_eagle.drafter.states import Entry, StatesWriter, read_entries, read_manifest
+from sgl_eagle.drafter.states import StatesWriter, read_entries, read_manifest
 from sgl_eagle.errors import SglEagleError
 
 SAMPLES = [Sample(n, [1, 2, n], [7] * (n + 1), truncated=n == 2) for n in range(3)]
@@ -106,12 +105,3 @@ def test_states_never_mix_into_another_folder(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(SglEagleError, match="begun with model = other"):
         StatesWriter(tmp_path, {"model": "m"})
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_an_epoch_has_every_sample_once_within_the_token_budget(tmp_path, seed):
-    rng = random.Random(seed)
-    entries = [Entry(n, tmp_path, 0, rng.randint(2, 120), 1) for n in range(rng.randint(1, 700))]
-    groups = batches.group(entries, 100, rng)
-    assert sorted(entry.id for group in groups for entry in group) == list(range(len(entries)))
-    assert all(len(g) == 1 or len(g) * max(entry.length for entry in g) <= 100 for g in groups)

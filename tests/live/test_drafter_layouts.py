@@ -3,19 +3,20 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import LlamaConfig
 
+from sgl_eagle.drafter.assembly import load_drafter
 from sgl_eagle.drafter.target import free_port
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.prepare import prepare
-from support import layouts, tiny
-from support.layouts import HIDDEN, IDS, OUTPUTS, VOCABULARY, drafter, layer, weights
+from support import layouts, tiny, training
+from support.layout_cases import CASES, Case
+from support.layouts import IDS, OUTPUTS, PRODUCERS
 from support.reference import Reference
 from support.servers import ENVIRONMENT
 
@@ -26,78 +27,6 @@ BEFORE_IMPORT = {
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_NATIVE_MOVE_KV_CACHE": "1",
     "OMP_NUM_THREADS": "1",
-}
-
-
-@dataclass
-class Case:
-    config: dict
-    tensors: dict
-    storage: str = "safetensors"
-    flags: tuple = ()
-    layers: list = field(default_factory=lambda: OUTPUTS)
-    trained_with: dict = field(default_factory=dict)
-
-
-def specforge():
-    config, tensors = drafter("SpecForge")
-    config |= {"norm_output": True, "tie_word_embeddings": True, "num_hidden_layers": 40}
-    del config["draft_vocab_size"]
-    return Case(config, tensors, flags=("--speculative-algorithm", "EAGLE"))
-
-
-def safeailab():
-    config, tensors = drafter("SafeAILab")
-    return Case(config | {"max_position_embeddings": 16}, tensors, "bin")
-
-
-def speculators_qwen3():
-    config, tensors = drafter("speculators")
-    config |= {"norm_before_residual": True, "norm_output": True, "norm_before_fc": True}
-    config |= {"embed_requires_grad": True, IDS: [1, 3, 7]}
-    config["transformer_layer_config"] |= {
-        "model_type": "qwen3",
-        "layer_types": ["sliding_attention"],
-        "use_sliding_window": True,
-        "sliding_window": 12,
-    }
-    tensors |= layer("layers.0", qk_norm=True)
-    tensors |= weights({"input_norm": 3 * HIDDEN, "embed_tokens": (VOCABULARY, HIDDEN)}, 5)
-    trained_with = {"normed_residual": True, "feed_normed": True, "window": 12}
-    return Case(config, tensors, "sharded", layers=[0, 2, 6], trained_with=trained_with)
-
-
-def speculators_deep():
-    config, tensors = drafter("speculators")
-    config["transformer_layer_config"] |= {"num_hidden_layers": 2}
-    tensors |= layer("layers.1", first=False) | weights({f"fc_norm.{n}": 64 for n in range(3)}, 5)
-    return Case(config | {"fc_norm": True}, tensors)
-
-
-def specforge_without_head_norm():
-    config, tensors = drafter("SpecForge")
-    config |= {"norm_output": False, "num_attention_heads": 3, "num_key_value_heads": 1}
-    tensors |= layer("midlayer", heads=3, kv_heads=1)
-    return Case(config, tensors, trained_with={"head_norm": False})
-
-
-def modelopt_without_head():
-    config, tensors = drafter("ModelOpt")
-    config |= {"draft_vocab_size": VOCABULARY, "eagle_config": {IDS: [2, 3, 6]}}
-    tensors = {k: v for k, v in tensors.items() if k not in ("lm_head.weight", "d2t", "t2d")}
-    return Case(config, tensors, flags=("--drafter-layer-ids", "input"), layers=[1, 2, 5])
-
-
-CASES = {
-    "SpecForge": specforge,
-    "SafeAILab": safeailab,
-    "speculators-qwen3": speculators_qwen3,
-    "ModelOpt": lambda: Case(*drafter("ModelOpt"), "sharded"),
-    "AngelSlim": lambda: Case(*drafter("AngelSlim")),
-    "speculators": lambda: Case(*drafter("speculators")),
-    "speculators-deep": speculators_deep,
-    "SpecForge-without-head-norm": specforge_without_head_norm,
-    "ModelOpt-without-head": modelopt_without_head,
 }
 
 
@@ -146,8 +75,26 @@ def assert_served_as_trained(target, case, reply, passes):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    config = LlamaConfig(**tiny.SHAPE | {"num_hidden_layers": 8}, num_key_value_heads=2)
-    return tiny._write_target(tmp_path_factory.mktemp("llama"), config)
+    return training.target(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, llama):
+    """The folder of a drafter that `train` has taught, with only what every layout can hold."""
+    folder = tmp_path_factory.mktemp("trained")
+    states = training.write_states(folder / "states", llama)
+    start = layouts.write(folder / "start", *layouts.drafter("SpecForge"))
+    flags = ["--init", start, "--epochs=4", "--batch-tokens=256", "--learning-rate=0.02"]
+    training.run("train", states, "--out", folder / "drafter", *flags)
+    before, after = (training.run("eval", path, states) for path in (start, folder / "drafter"))
+    assert after["accept_length"] > before["accept_length"] + 0.5
+    return folder / "drafter"
+
+
+@pytest.fixture(scope="module")
+def cases(trained):
+    drafter = partial(layouts.drafter, trained=load_file(trained / "model.safetensors"))
+    return {name: case(drafter) for name, case in CASES.items()}
 
 
 @pytest.fixture(scope="module")
@@ -167,15 +114,45 @@ def deepseek(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, llama, deepseek):
-    launches = {name: (llama, case()) for name, case in CASES.items()}
+def served(tmp_path_factory, llama, cases, deepseek):
+    launches = {name: (llama, case) for name, case in cases.items()}
     launches |= {name: (deepseek[0], case) for name, case in deepseek[1].items()}
     return run_engines(tmp_path_factory.mktemp("layouts"), launches)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_server_drafts_as_the_trainer_did(served, llama, name):
-    assert_served_as_trained(llama, CASES[name](), *served(name))
+def test_the_server_drafts_as_the_trainer_did(served, llama, cases, name):
+    assert_served_as_trained(llama, cases[name], *served(name))
+
+
+def assert_drafts_as_in_training(folder, target, reply, passes):
+    tokens = [*PROMPT, reply["output_ids"][0]]
+    captured, _ = Reference(target).hidden_states(PROMPT, OUTPUTS)
+    expected = training.draft(load_drafter(folder, target), captured, tokens)
+    torch.testing.assert_close(first_draft(passes), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_one_trained_drafter_gives_the_same_logits_in_each_layout(served, llama, trained, name):
+    assert_drafts_as_in_training(trained, llama, *served(name))
+
+
+@pytest.mark.full
+def test_training_scales_rope_as_the_server_does(tmp_path, llama):
+    scalings = {
+        "linear": {},
+        "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        "yarn": {},
+    }
+    launches = {}
+    for name, extra in scalings.items():
+        config, tensors = layouts.drafter("SpecForge")
+        extra |= {} if name == "linear" else {"original_max_position_embeddings": 256}
+        config["rope_scaling"] = {"rope_type": name, "factor": 4.0, **extra}
+        launches[name] = llama, Case(config, tensors)
+    served = run_engines(tmp_path, launches)
+    for name in scalings:
+        assert_drafts_as_in_training(tmp_path / name, llama, *served(name))
 
 
 @pytest.mark.parametrize("name", ["MLA", "MLA-for-vLLM"])

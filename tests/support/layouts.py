@@ -66,12 +66,15 @@ def layer(prefix, first=True, qk_norm=False, heads=4, kv_heads=2):
     return weights({f"{prefix}.{name}": shape for name, shape in shapes.items()}, 1 + first)
 
 
-def drafter(producer):
-    """The config and the tensors."""
-    tensors = layer("layers.0" if producer in ("ModelOpt", "speculators") else "midlayer")
+def drafter(producer, trained=None):
+    """The config and the tensors: random ones, or those of a checkpoint that `train` wrote."""
+    prefix = "layers.0" if producer in ("ModelOpt", "speculators") else "midlayer"
+    tensors = layer(prefix)
     tensors |= weights(
         {"fc": (HIDDEN, 3 * HIDDEN), "norm": HIDDEN, "lm_head": (len(TOKENS), HIDDEN)}, 0
     )
+    for name, tensor in (trained or {}).items():
+        tensors[name.replace("midlayer", prefix)] = tensor.float()
     tensors["d2t"] = torch.tensor(TOKENS) - torch.arange(len(TOKENS))
     tensors["t2d"] = torch.isin(torch.arange(VOCABULARY), torch.tensor(TOKENS))
     nested = {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": {IDS: OUTPUTS}}

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sgl_eagle.drafter.settings import GenerateSettings, TrainSettings
+from sgl_eagle.cli import training
+from sgl_eagle.drafter.settings import GenerateSettings
 from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, parse_options
 from sgl_eagle.models import Model, read_config
 
-Settings = TypeVar("Settings", GenerateSettings, TrainSettings)
+Settings = TypeVar("Settings", bound=GenerateSettings)
 
 _SERVER_FLAGS = "Any other flag, such as --tp-size, goes to the target's server."
 _TARGET = "a folder or a Hugging Face id"
@@ -72,11 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     extract.add_argument("corpus", type=Path, help="the output of generate")
     extract.add_argument("--target", metavar="MODEL", help=f"{_TARGET} (default: the corpus's)")
 
-    train = step("train", "train a drafter on hidden states", "the drafter's folder", None)
-    train.add_argument("states", type=Path, help="the output of extract")
-    train.add_argument("--target", metavar="MODEL", help=f"{_TARGET} (default: the states')")
-    train.add_argument("--json", action="store_true", help="report as JSON")
-    _add_settings(train, TrainSettings)
+    training.add_steps(steps)
     return parser
 
 
@@ -98,10 +95,12 @@ def _check(arguments: argparse.Namespace) -> int:
 def run(argv: Sequence[str]) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest and (arguments.step in ("check", "train") or not rest[0].startswith("-")):
+    if rest and (arguments.step in ("check", *training.STEPS) or not rest[0].startswith("-")):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if arguments.step == "check":
         return _check(arguments)
+    if arguments.step in training.STEPS:
+        return training.run(arguments)
     target = dataclasses.replace(parse_options(rest), model=arguments.target)
     out = arguments.out
     # The steps import torch, which --help and a usage error should not wait for.
@@ -116,13 +115,4 @@ def run(argv: Sequence[str]) -> int:
 
         extract(arguments.corpus, target, out)
         print(f"Wrote {out}. Next: sgl-eagle drafter train {out} --out FOLDER")
-    else:
-        training = _read_settings(arguments, TrainSettings)
-        from sgl_eagle.drafter.train import train
-
-        acceptance = train(arguments.states, arguments.target, out, training)
-        if arguments.json:
-            print(json.dumps({"drafter": str(out), "held_out_acceptance": acceptance}))
-        else:
-            print(f"Wrote {out}. Next: sgl-eagle serve MODEL --drafter {out}")
     return 0

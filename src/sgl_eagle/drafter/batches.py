@@ -1,4 +1,4 @@
-"""Training batches, read from the shards as they are needed."""
+"""Batches of samples, read from the shards as they are needed."""
 
 import random
 from collections.abc import Sequence
@@ -6,47 +6,49 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from sgl_eagle.drafter.drafts import Drafts
 from sgl_eagle.drafter.states import Entry
-
-# Samples are sorted by length within pools of this many: little padding, new batches each epoch.
-_POOL = 256
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples padded on the right: [batch, length, ...]."""
+    """Samples end to end, with no padding: one row per token."""
 
+    entries: Sequence[Entry]
     tokens: Tensor
     layers: Tensor
     final: Tensor
-    in_response: Tensor
+
+    def drafts(self) -> Drafts:
+        """A draft after each token of each response. The prompt's last row reads the first."""
+        lengths = [entry.length for entry in self.entries]
+        firsts = [entry.prompt_length - 1 for entry in self.entries]
+        return Drafts(lengths, firsts, self.tokens.device)
+
+
+def pack(entries: Sequence[Entry], tokens: int) -> list[list[Entry]]:
+    """The entries in order, in batches of at most `tokens` (or of one longer sample)."""
+    batches: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.length > room:
+            batches.append([])
+            room = tokens
+        batches[-1].append(entry)
+        room -= entry.length
+    return batches
 
 
 def group(entries: Sequence[Entry], tokens: int, shuffle: random.Random) -> list[list[Entry]]:
-    """Every entry once, in batches of at most `tokens` padded tokens (or one longer sample)."""
-    order = shuffle.sample(entries, len(entries))
-    batches: list[list[Entry]] = []
-    for start in range(0, len(order), _POOL):
-        batches.append([])
-        for entry in sorted(order[start : start + _POOL], key=lambda entry: entry.length):
-            if batches[-1] and (len(batches[-1]) + 1) * entry.length > tokens:
-                batches.append([])
-            batches[-1].append(entry)
-    return shuffle.sample(batches, len(batches))
+    return pack(shuffle.sample(entries, len(entries)), tokens)
 
 
 def load(entries: Sequence[Entry], device: torch.device) -> Batch:
-    def padded(rows: list[Tensor]) -> Tensor:
-        return pad_sequence(rows, batch_first=True).to(device)
+    def joined(name: str) -> Tensor:
+        return torch.cat([entry.read(name) for entry in entries]).to(device)
 
-    return Batch(
-        tokens=padded([entry.read("tokens").long() for entry in entries]),
-        layers=padded([entry.read("layers") for entry in entries]),
-        final=padded([entry.read("final") for entry in entries]),
-        in_response=padded([torch.arange(e.length) >= e.prompt_length for e in entries]),
-    )
+    return Batch(entries, joined("tokens").long(), joined("layers"), joined("final"))
 
 
 def frequent_tokens(entries: Sequence[Entry], vocabulary: int, count: int) -> Tensor:

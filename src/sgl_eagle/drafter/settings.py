@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from sgl_eagle.drafter.recipe import TrainSettings as TrainSettings
+
 
 def _flag(default: Any, help: str, least: float = 1) -> Any:
     return field(default=default, metadata={"help": help, "least": least})
@@ -15,13 +17,3 @@ class GenerateSettings:
     temperature: float = _flag(0.6, "the responses' temperature", least=0)
     seed: int = _flag(0, "another seed gives other text", least=0)
     concurrency: int = _flag(64, "requests in flight")
-
-
-@dataclass(frozen=True)
-class TrainSettings:
-    epochs: int = _flag(4, "passes over the data")
-    vocabulary: int = _flag(32000, "how many of the most frequent tokens the drafter can propose")
-    unroll: int = _flag(3, "draft steps trained on")
-    batch_tokens: int = _flag(2048, "tokens per optimiser step")
-    learning_rate: float = _flag(2e-3, "the peak learning rate", least=1e-9)
-    seed: int = _flag(0, "seeds the weights and the order of the data", least=0)

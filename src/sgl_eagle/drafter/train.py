@@ -1,86 +1,42 @@
 """`drafter train`: teach a drafter the target's next-token distribution, several steps ahead."""
 
+import contextlib
 import ctypes
-import random
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from sgl_eagle.console import progress
-from sgl_eagle.drafter import batches
-from sgl_eagle.drafter.batches import Batch
-from sgl_eagle.drafter.checkpoint import drafter_config, target_tensor, write_checkpoint
+from sgl_eagle.console import say
+from sgl_eagle.drafter import batches, resume
+from sgl_eagle.drafter.assembly import Assembly, arithmetic, new_drafter
+from sgl_eagle.drafter.checkpoint import target_tensor
+from sgl_eagle.drafter.dataset import Dataset, read_sources
+from sgl_eagle.drafter.evaluate import fetch_drafter, fetch_target
+from sgl_eagle.drafter.fit import Trainer
 from sgl_eagle.drafter.formats import exclusive
-from sgl_eagle.drafter.network import Drafter
-from sgl_eagle.drafter.settings import TrainSettings
-from sgl_eagle.drafter.states import Entry, read_entries, read_manifest
+from sgl_eagle.drafter.ranks import Ranks, join_ranks
+from sgl_eagle.drafter.recipe import DEFAULT_VOCABULARY, TrainSettings
+from sgl_eagle.drafter.vocabulary import HEAD
 from sgl_eagle.errors import SglEagleError
-from sgl_eagle.models import Model, read_config
+from sgl_eagle.models import read_config
 
-# A later step counts only if the earlier ones were accepted.
-STEP_WEIGHT = 0.8
-# The drafter proposes its best token, so the teacher is sharpened towards its own.
-TEACHER_TEMPERATURE = 0.6
-HELD_OUT_SHARE = 0.02
-WARMUP_SHARE = 0.02
+# These may change when a run is resumed, as may the number of ranks.
+_FREE = ("checkpoint_minutes", "accumulate")
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """The target's share in the drafter."""
-
-    embedding: Tensor
-    head: Tensor  # the rows of `token_ids`
-    token_ids: Tensor
-
-
-def _drafts(
-    drafter: Drafter, frozen: Frozen, batch: Batch, steps: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each step, the logits and the rows they are for, as a mask over the tokens last read."""
-    column = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
-    outputs = drafter.unroll(batch.layers, frozen.embedding[batch.tokens], steps)
-    for step, output in enumerate(outputs):
-        rows = batch.in_response & (column > step)
-        yield functional.linear(output.roll(step + 1, 1)[rows], frozen.head), rows
-
-
-def _loss(drafter: Drafter, frozen: Frozen, batch: Batch, steps: int) -> Tensor:
-    with torch.no_grad():
-        final = batch.final[batch.in_response].to(frozen.head.dtype)
-        teacher = functional.linear(final / TEACHER_TEMPERATURE, frozen.head).float().softmax(-1)
-    total = torch.zeros((), device=teacher.device)
-    for step, (logits, rows) in enumerate(_drafts(drafter, frozen, batch, steps)):
-        wanted = teacher if len(logits) == len(teacher) else teacher[rows[batch.in_response]]
-        total += STEP_WEIGHT**step * functional.cross_entropy(logits, wanted, reduction="sum")
-    return total / len(teacher)
-
-
-@torch.no_grad()
-def _acceptance(
-    drafter: Drafter, frozen: Frozen, groups: Sequence[Sequence[Entry]], steps: int
-) -> list[float]:
-    """For each step, the share of drafts that match the held-out text up to and including it."""
-    hits, tries = torch.zeros(steps), torch.zeros(steps)
-    for entries in groups:
-        batch = batches.load(entries, frozen.head.device)
-        following = functional.pad(
-            batch.tokens.masked_fill(~batch.in_response, -1), (0, 1), value=-1
-        )
-        following = following[:, 1:]
-        alive = possible = batch.in_response
-        for step, (logits, rows) in enumerate(_drafts(drafter, frozen, batch, steps)):
-            proposed = torch.full_like(batch.tokens, -2)
-            proposed[rows] = frozen.token_ids[logits.argmax(-1)]
-            alive, possible = alive & (proposed == following), possible & (following >= 0)
-            hits[step] += int(alive.sum())
-            tries[step] += int(possible.sum())
-            alive, possible = alive.roll(1, 1), possible.roll(1, 1)
-    return (hits / tries.clamp(min=1)).tolist()
+class _Job:
+    states: Sequence[Path]
+    mix: Sequence[float]
+    out: Path
+    settings: TrainSettings
+    target: str | None
+    init: str | None
+    convention: str | None
 
 
 def _reuse_freed_memory() -> None:
@@ -91,96 +47,125 @@ def _reuse_freed_memory() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _optimizers(drafter: Drafter, rate: float) -> list[torch.optim.Optimizer]:
-    """Muon for the matrices: it gets much further than AdamW on little data."""
-    matrices = [p for p in drafter.parameters() if p.ndim == 2]
-    scales = [p for p in drafter.parameters() if p.ndim == 1]
-    return [
-        torch.optim.Muon(matrices, rate, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(scales, rate, betas=(0.9, 0.95), weight_decay=0),
-    ]
-
-
-def _fit(
-    drafter: Drafter, frozen: Frozen, entries: list[Entry], settings: TrainSettings
-) -> list[float]:
-    shuffle = random.Random(settings.seed)
-    entries = shuffle.sample(sorted(entries, key=lambda entry: entry.id), len(entries))
-    split = max(1, round(HELD_OUT_SHARE * len(entries)))
-    held_out = batches.group(entries[:split], settings.batch_tokens, shuffle)
-    epochs = [
-        batches.group(entries[split:], settings.batch_tokens, shuffle)
-        for _ in range(settings.epochs)
-    ]
-    total = sum(map(len, epochs))
-    optimizers = _optimizers(drafter, settings.learning_rate)
-    device, dtype = frozen.head.device, frozen.head.dtype
-    precision = torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
-    with progress("train", total, unit="step") as bar:
-        for number, epoch in enumerate(epochs, 1):
-            for group in epoch:
-                with precision:
-                    loss = _loss(drafter, frozen, batches.load(group, device), settings.unroll)
-                if not loss.isfinite():
-                    raise SglEagleError(f"the loss is {loss:f}. Try a lower --learning-rate.")
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
-                scale = min((bar.n + 1) / (WARMUP_SHARE * total), 1 - bar.n / total)
-                for optimizer in optimizers:
-                    optimizer.param_groups[0]["lr"] = settings.learning_rate * scale
-                    optimizer.step()
-                    optimizer.zero_grad()
-                bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-                bar.update()
-            with precision:
-                acceptance = _acceptance(drafter, frozen, held_out, settings.unroll)
-            shares = ", ".join(f"{share:.1%}" for share in acceptance)
-            bar.write(f"epoch {number}: held-out acceptance by position {shares}", file=bar.fp)
-    return acceptance
-
-
-def train(states: Path, target: str | None, out: Path, settings: TrainSettings) -> list[float]:
-    """Write a drafter to `out`. Returns its held-out acceptance by draft position."""
-    manifest, entries = read_manifest(states), read_entries(states)
-    if len(entries) < 2:
-        raise SglEagleError(f"{states} has {len(entries)} samples, and training needs at least 2")
-    with exclusive(out):
-        out.mkdir(exist_ok=True)
-        if any(out.iterdir()):
-            raise SglEagleError(f"{out} is not empty. Choose a new folder for --out.")
-        folder = Model(target or manifest["model"]).fetch()
-        target_config = read_config(folder)
-        if (width := entries[0].read("final").shape[1]) != target_config["hidden_size"]:
-            raise SglEagleError(
-                f"{states} holds states {width} wide, from {manifest['model']}, but {folder} is "
-                f"{target_config['hidden_size']} wide"
-            )
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        native_bf16 = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> Assembly:
+    settings, layers = job.settings, data.sources[0].layers
+    if job.init is None:
         token_ids = batches.frequent_tokens(
-            entries, target_config["vocab_size"], settings.vocabulary
+            [entry for entries in data.training for entry in entries],
+            read_config(target)["vocab_size"],
+            settings.vocabulary or DEFAULT_VOCABULARY,
         )
-        head = target_tensor(folder, "lm_head.weight")[token_ids]
-        frozen = Frozen(
-            embedding=target_tensor(folder, "model.embed_tokens.weight").to(device),
-            head=head.to(device, torch.bfloat16 if native_bf16 else torch.float32),
-            token_ids=token_ids.to(device),
-        )
-        config = drafter_config(target_config, manifest["layers"], len(token_ids))
         torch.manual_seed(settings.seed)
-        drafter = Drafter(config).to(device)
-        drafter.norm.weight.data.copy_(target_tensor(folder, "model.norm.weight"))
+        return new_drafter(target, layers, token_ids, settings.mlp_width)
+    drafter = fetch_drafter(job.init, target, data.sources[0], job.convention)
+    if drafter.network.window:
+        drafter.network.window = None
+        notes.append(
+            f"{job.init} has a sliding window. The result learns to see the whole context."
+        )
+    if extras := drafter.beyond_stock():
+        notes.append(
+            f"like {job.init}, the result has {', '.join(extras)}, which stock SGLang ignores. "
+            "Serve it with sgl-eagle."
+        )
+    return drafter
 
-        _reuse_freed_memory()
-        acceptance = _fit(drafter, frozen, entries, settings)
 
-        tensors = {name: t.to("cpu", torch.bfloat16) for name, t in drafter.state_dict().items()}
-        tensors |= {"lm_head.weight": head, "d2t": token_ids - torch.arange(len(token_ids))}
-        config["training"] = {
-            **asdict(settings),
-            "samples": len(entries),
-            "tokens": sum(entry.length for entry in entries),
-            "held_out_acceptance": [round(share, 4) for share in acceptance],
+def _fingerprint(drafter: Assembly, with_network: bool) -> str:
+    """Random weights are left out: a seed need not give the same ones on another machine."""
+    tensors = [drafter.token_ids, drafter.head[:64], drafter.embedding[:64]]
+    tensors += drafter.network.parameters() if with_network else []
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _train(job: _Job, ranks: Ranks) -> list[float]:
+    settings, out = job.settings, job.out
+    sources = read_sources(job.states)
+    data = Dataset(sources, job.mix, settings.held_out, settings.max_length)
+    target = fetch_target(job.target, sources)
+    notes = [f"{data.cut} samples are cut to --max-length"] if data.cut else []
+    drafter = _first_drafter(job, target, data, notes)
+    recipe = {**asdict(settings), "mix": list(job.mix)}
+    run = {
+        "states": [source.fingerprint for source in sources],
+        **{name: value for name, value in recipe.items() if name not in _FREE},
+        "start": _fingerprint(drafter, with_network=job.init is not None),
+    }
+    if any(other != run for other in ranks.gather(run)):
+        raise SglEagleError("the ranks were given different data, models or flags")
+    state = ranks.on_first(lambda: resume.read_state(out, run))
+
+    drafter.to(ranks.device, arithmetic(ranks.device))
+    trainer = Trainer(drafter, target_tensor(target, HEAD), data, settings, ranks)
+    if state:
+        trainer.restore(state)
+        notes.append(f"resuming after step {trainer.position.steps}")
+    elif ranks.count > 1:
+        trainer.restore(ranks.on_first(trainer.state))
+    del state
+    for note in notes if ranks.rank == 0 else ():
+        say(note)
+
+    def record() -> dict[str, Any]:
+        at = trainer.position
+        return recipe | {
+            "vocabulary": len(drafter.head),
+            "init": job.init and Path(job.init).name,
+            "ranks": ranks.count,
+            "trained_on": {
+                source.fingerprint: len(entries)
+                for source, entries in zip(sources, data.training, strict=True)
+                if entries
+            },
+            "samples": sum(len(source.entries) for source in sources),
+            "tokens": sum(entry.length for source in sources for entry in source.entries),
+            "steps": at.steps,
+            "tokens_seen": at.tokens,
+            "minutes": round(at.seconds / 60, 2),
         }
-        write_checkpoint(out, config, tensors)
-    return acceptance
+
+    def checkpoint() -> None:
+        resume.write_state(out, run, trainer.state())
+        drafter.write(out / resume.FOLDER, record())
+
+    _reuse_freed_memory()
+    report_first = job.init is not None and trainer.position.steps == 0
+    acceptance = trainer.fit(lambda: ranks.on_first(checkpoint), report_first)
+    result = {
+        "held_out_acceptance": [round(share, 4) for share in acceptance.by_position],
+        "held_out_accept_length": round(acceptance.accept_length, 4),
+    }
+
+    def finish() -> None:
+        # The state outlives the writing of the drafter, so a kill in between loses nothing.
+        resume.write_state(out, run, trainer.state())
+        drafter.write(out, record() | result)
+        resume.remove_state(out)
+
+    ranks.on_first(finish)
+    return acceptance.by_position
+
+
+def train(
+    states: Path | Sequence[Path],
+    target: str | None,
+    out: Path,
+    settings: TrainSettings,
+    *,
+    mix: Sequence[float] | None = None,
+    init: str | None = None,
+    convention: str | None = None,
+) -> list[float]:
+    """Write a drafter to `out`, or resume one. `convention` is for the layer ids of `init`.
+
+    Returns its held-out acceptance by draft position, and on any rank but the first, nothing.
+    """
+    folders = [states] if isinstance(states, Path) else states
+    job = _Job(folders, mix or [1.0] * len(folders), out, settings, target, init, convention)
+    with join_ranks() as ranks, contextlib.ExitStack() as stack:
+        ranks.on_first(lambda: stack.enter_context(exclusive(out)))
+        acceptance = _train(job, ranks)
+    return acceptance if ranks.rank == 0 else []
