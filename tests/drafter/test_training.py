@@ -292,7 +292,11 @@ def test_bad_flags_are_named(tmp_path, taught, capsys, flags, code, message):
     [
         ("states/manifest.json", {"layers": [1, 2, 5]}, "Extract both with the same"),
         ("states/manifest.json", {"layers": [1, 2]}, "holds 3 layers"),
-        ("states/manifest.json", {"layers": None}, "must name a model and a list of layers"),
+        (
+            "states/manifest.json",
+            {"layers": [1.0, 3.0, 4.0]},
+            "must name a model and a list of layers",
+        ),
         ("target/config.json", {"hidden_size": 32}, "holds states 64 wide"),
         ("target/config.json", {"vocab_size": 100}, "has 100 tokens"),
         ("target/config.json", {"num_attention_heads": None}, "has no num_attention_heads"),

@@ -47,7 +47,7 @@ class Source:
 def _read_source(folder: Path) -> Source:
     manifest, entries = read_manifest(folder), read_entries(folder)
     model, layers = manifest.get("model"), manifest.get("layers")
-    if not (isinstance(model, str) and isinstance(layers, list) and layers):
+    if not (isinstance(model, str) and isinstance(layers, list) and {*map(type, layers)} == {int}):
         raise SglEagleError(f"{folder / 'manifest.json'} must name a model and a list of layers")
     if not entries:
         raise SglEagleError(f"{folder} has 0 samples. Run `sgl-eagle drafter extract` again.")
