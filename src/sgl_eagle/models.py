@@ -76,12 +76,12 @@ def has_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FORMATS)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The language model's config. A multimodal model nests it."""
+def read_config(folder: Path, *, outer: bool = False) -> dict[str, Any]:
+    """The language model's config. A multimodal model nests it; `outer` keeps the nesting."""
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes())
-        return {**config, **(config.get("text_config") or {})}
+        return {**config, **({} if outer else config.get("text_config") or {})}
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise SglEagleError(f"cannot read {path}: {error}. It must hold one JSON object.") from None
 

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -62,6 +64,7 @@ def test_a_mistyped_flag(tiny_llama):
     assert message == "unknown flag --tp-sise. Did you mean --tp-size?\n"
 
 
+@pytest.mark.full
 def test_the_threshold_with_a_tree_is_refused_by_name(tiny_llama):
     target, drafter = tiny_llama
     flags = ["--speculative-disable-batch-threshold", 4, "--speculative-eagle-topk", 2]
@@ -78,9 +81,9 @@ def test_a_failure_in_the_scheduler_ends_in_one_message(tiny_llama):
     assert "mem-fraction-static" in refusal(tiny_llama[0], "--mem-fraction-static", 1e-6, status=1)
 
 
+@pytest.mark.full
 def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
     with serve(tmp_path, tiny_llama[0]) as server:
-        assert "off, for want of a drafter" in server.log
         processes = server.processes()
         os.killpg(server.process.pid, signal.SIGINT)  # A terminal signals the whole group.
         assert server.process.wait(60) == 130
@@ -89,9 +92,18 @@ def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
         assert "Traceback" not in server.log
 
 
-def test_sigterm_finishes_requests_and_leaves_no_process(tmp_path, tiny_llama):
+def test_a_key_guards_a_server_and_sigterm_ends_it_cleanly(tmp_path, tiny_llama):
     # On a busy machine, threads that wait for each other could outlast the time that SIGTERM gives.
-    with serve(tmp_path, tiny_llama[0], env={"OMP_NUM_THREADS": "1"}) as server:
+    flags = [tiny_llama[0], "--api-key=k", "--enable-metrics"]
+    with serve(tmp_path, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
+        assert "off, for want of a drafter" in server.log
+        routes = ("/server_info", "/v1/models", "/generate", "/flush_cache", "/metrics", "/ready")
+        statuses = [server.http.get(server.url + route).status_code for route in routes]
+        assert statuses == [401, 401, 401, 401, 200, 200]
+        health = [sys.executable, "-m", "sgl_eagle.launch.health", str(server.process.pid)]
+        assert subprocess.check_output(health, text=True) == f"{server.url}/health: 200\n"
+
+        server.http.headers["Authorization"] = "Bearer k"
         processes = server.processes()
         steps = server.stream([5, 6], 200, ignore_eos=True)
         next(steps)

@@ -39,6 +39,10 @@ def run(argv: Sequence[str]) -> int:
     if "--help-sglang" in options.rest:
         try_flags(patched_tree(find_source(options.sglang)), ["--help"], {})
         return 0
+    if options.dry_run:
+        from sgl_eagle.cli.dry_run import dry_run
+
+        return dry_run(options)
     signal.signal(signal.SIGTERM, _terminate)
     try:
         plan, server = prepare(options)

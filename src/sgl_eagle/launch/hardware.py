@@ -1,7 +1,10 @@
 """What this machine has. Found without importing torch, which takes seconds."""
 
+import contextlib
+import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +16,17 @@ import pynvml
 class Gpu:
     name: str
     memory: int
+    # Compute capability as in sm_120. 0 if unknown.
+    sm: int = 0
+    used: int = 0
+
+
+class Link(StrEnum):
+    """The best path that every pair of GPUs has."""
+
+    NVLINK = "NVLink"
+    PCIE = "PCIe with peer-to-peer"
+    HOST = "PCIe without peer-to-peer"
 
 
 @dataclass(frozen=True)
@@ -20,25 +34,82 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()
     cuda_packages: bool = False
     free_memory: int = 0
+    link: Link | None = None
+    driver: str | None = None
+    # The newest CUDA that the driver runs.
+    driver_cuda: tuple[int, int] | None = None
+    # Why the machine's NVIDIA GPUs cannot be used, and the fix.
+    fault: str | None = None
+
+    def describe_gpus(self) -> str:
+        names = [gpu.name for gpu in self.gpus]
+        return " and ".join(f"{names.count(name)}x {name}" for name in dict.fromkeys(names))
 
 
-def _gpus() -> tuple[Gpu, ...]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and visible.strip() in ("", "-1"):
-        return ()
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return tuple(Gpu(pynvml.nvmlDeviceGetName(handle), _memory(handle)) for handle in handles)
-    except pynvml.NVMLError:
-        return ()
+def _visible(handles: list[object]) -> list[object]:
+    """NVML ignores CUDA_VISIBLE_DEVICES. CUDA reads it up to the first entry that names no GPU."""
+    if (entries := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return handles
+    visible = []
+    for entry in map(str.strip, entries.split(",")):
+        if entry.startswith("MIG-"):
+            found = [pynvml.nvmlDeviceGetHandleByUUID(entry)]
+        elif entry.startswith("GPU-"):
+            found = [each for each in handles if pynvml.nvmlDeviceGetUUID(each).startswith(entry)]
+        else:
+            found = handles[int(entry) :][:1] if entry.isdecimal() else []
+        if len(found) != 1:
+            break
+        visible += found
+    return visible
 
 
-def _memory(handle: object) -> int:
-    try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
-    except pynvml.NVMLError:  # A GPU that shares the host's memory reports none of its own.
-        return psutil.virtual_memory().total
+def _gpu(handle: object) -> Gpu:
+    # A GPU that shares the host's memory reports none of its own.
+    memory, used, sm = psutil.virtual_memory().total, 0, 0
+    with contextlib.suppress(pynvml.NVMLError):
+        info = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        memory, used = int(info.total), int(info.used)
+    with contextlib.suppress(pynvml.NVMLError):
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        sm = 10 * major + minor
+    return Gpu(pynvml.nvmlDeviceGetName(handle), memory, sm, used)
+
+
+def _link(handles: list[object]) -> Link | None:
+    if len(handles) < 2:
+        return None
+    # NVML's capability indices: 2 is NVLink, and 1 is writing to a peer's memory.
+    for link, index in ((Link.NVLINK, 2), (Link.PCIE, 1)):
+        with contextlib.suppress(pynvml.NVMLError):
+            pairs = itertools.combinations(handles, 2)
+            statuses = {pynvml.nvmlDeviceGetP2PStatus(*pair, index) for pair in pairs}
+            if statuses == {pynvml.NVML_P2P_STATUS_OK}:
+                return link
+    return Link.HOST
+
+
+def _on_the_bus(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
+    """Whether there is an NVIDIA display or 3D controller. This needs no driver."""
+    with contextlib.suppress(OSError):
+        return any(
+            (device / "vendor").read_text().strip() == "0x10de"
+            and (device / "class").read_text().startswith("0x03")
+            for device in devices.iterdir()
+        )
+    return False
+
+
+def _fault(error: pynvml.NVMLError) -> str | None:
+    absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+    if error.value not in absent:
+        return f"NVIDIA's driver fails ({error}). Reload it or reboot, until nvidia-smi works."
+    if _on_the_bus():
+        return (
+            f"this machine has an NVIDIA GPU, but no driver answers ({error}). Install the driver; "
+            "in Docker, pass --gpus all."
+        )
+    return None
 
 
 def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -54,4 +125,23 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def detect_hardware() -> Hardware:
     cuda_packages = all(find_spec(name) for name in ("flashinfer", "sgl_kernel"))
-    return Hardware(_gpus(), cuda_packages, _free_memory())
+    host = Hardware((), cuda_packages, _free_memory())
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return host
+    try:
+        pynvml.nvmlInit()
+        every = [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
+        handles = _visible(every)
+        if every and not handles:
+            fault = f"CUDA_VISIBLE_DEVICES names none of the {len(every)} GPUs. Fix or unset it."
+            return replace(host, fault=fault)
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        return replace(
+            host,
+            gpus=tuple(map(_gpu, handles)),
+            link=_link(handles),
+            driver=pynvml.nvmlSystemGetDriverVersion(),
+            driver_cuda=(cuda // 1000, cuda % 1000 // 10),
+        )
+    except pynvml.NVMLError as error:
+        return replace(host, fault=_fault(error))

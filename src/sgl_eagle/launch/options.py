@@ -1,6 +1,7 @@
 """`serve`'s command line: our own flags, and the few of SGLang's that a plan depends on."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,15 @@ import yaml
 
 from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
+from sgl_eagle.launch.nodes import NODE_NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILTIN_DRAFTER = "builtin"
+ALIASES = {
+    "--tp-size": ("--tensor-parallel-size",),
+    "--pp-size": ("--pipeline-parallel-size",),
+    "--dp-size": ("--data-parallel-size",),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Options:
     worker: str | None = None
     kernels: str | None = None
     sglang: str | None = None
+    hardware: str | None = None
+    dry_run: bool = False
     host: str = "127.0.0.1"
     port: int = 30000
     # Every other flag, in order. It goes to SGLang untouched.
@@ -101,6 +110,16 @@ def _consumed() -> argparse.ArgumentParser:
         help="default: triton on a GPU, torch on a CPU",
     )
     add("--sglang", metavar="VERSION|WHEEL|DIR", help="the SGLang to patch")
+    add(
+        "--hardware",
+        metavar="NAME",
+        help=f"choose the settings for this machine, not the detected one: {NODE_NAMES}",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print the command, its environment and the reasons, and stop; takes --json",
+    )
     add("--host", default=Options.host, help="default: %(default)s")
     add("--port", type=int, default=Options.port, help="default: %(default)s")
     return parser
@@ -132,19 +151,20 @@ def _observed() -> argparse.ArgumentParser:
     return parser
 
 
-def _config_flags(path: str) -> list[str]:
-    """The scalar settings of SGLang's --config file, as flags."""
+def _config_settings(path: str) -> dict[str, object]:
+    """SGLang's --config file, by flag."""
     try:
         settings = yaml.safe_load(Path(path).read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read --config {path}: {error}") from None
     if not isinstance(settings, dict):
         raise UsageError(f"--config {path} must map flag names to values")
-    return [
-        f"--{str(name).replace('_', '-')}={value}"
-        for name, value in settings.items()
-        if type(value) in (str, int)
-    ]
+    return {f"--{str(name).replace('_', '-')}": value for name, value in settings.items()}
+
+
+def _config_flags(path: str) -> list[str]:
+    settings = _config_settings(path)
+    return [f"{flag}={value}" for flag, value in settings.items() if type(value) in (str, int)]
 
 
 def parse_options(argv: Sequence[str]) -> Options:
@@ -165,3 +185,25 @@ def parse_options(argv: Sequence[str]) -> Options:
         ours, _ = consumed.parse_known_args(argv, from_file)
         theirs, _ = observed.parse_known_args([*others, *rest])
     return Options(**vars(ours), **vars(theirs), rest=tuple(rest))
+
+
+def given(options: Options, flag: str) -> str | None:
+    """The value that the user gave one of SGLang's flags, in any spelling or in --config.
+
+    A switch gives "". SGLang takes any unambiguous start of a name, and the last use wins.
+    """
+    settings = _config_settings(options.config) if options.config else {}
+    ours = _consumed()._option_string_actions if settings else {}
+    pairs = [
+        (k, str(value)) for k, value in settings.items() if value is not False and k not in ours
+    ]
+    for word, following in itertools.zip_longest(options.rest, options.rest[1:], fillvalue=""):
+        name, equals, value = word.partition("=")
+        pairs.append((name, value if equals else "" if following.startswith("--") else following))
+    spellings = (flag, *ALIASES.get(flag, ()))
+    values = [
+        value
+        for name, value in pairs
+        if len(name) > 2 and any(spelling.startswith(name) for spelling in spellings)
+    ]
+    return values[-1] if values else None

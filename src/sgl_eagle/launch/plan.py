@@ -1,18 +1,17 @@
 """Decide how to serve. Pure: options and hardware in, SGLang's command line and the reasons out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
+from sgl_eagle.launch.tuning import Tuning
 from sgl_eagle.speculation.depths import draft_shape
 
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
-_CPU_ENVIRONMENT = {
-    "SGLANG_USE_CPU_ENGINE": "1",
-    # Every process would warn of each GPU feature that it imports.
-    "PYTHONWARNINGS": "ignore:Only CUDA,ignore:Triton is not supported",
-}
+# With no GPU, every process would warn of each GPU feature that it imports.
+QUIET_IMPORTS = {"PYTHONWARNINGS": "ignore:Only CUDA,ignore:Triton is not supported"}
+_CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", **QUIET_IMPORTS}
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Plan:
     environment: dict[str, str]
     # What was decided, by topic, for the user to read.
     decisions: dict[str, str]
+    tuning: Tuning
 
     @property
     def served_name(self) -> str:
@@ -37,15 +37,16 @@ class Plan:
 
 
 def _device(options: Options, hardware: Hardware) -> tuple[bool, str]:
-    if options.device == "cpu":
+    if options.device == "cpu" or (options.device is None and options.hardware == "cpu"):
         return True, "CPU, as asked, with the portable backend"
     if options.device is not None and not options.device.startswith("cuda"):
         return False, f"{options.device}, as asked"
     if not hardware.gpus:
         if options.device is not None:
-            raise SglEagleError(f"--device {options.device}, but no NVIDIA GPU was found")
+            cause = hardware.fault or "no NVIDIA GPU was found"
+            raise SglEagleError(f"--device {options.device}, but {cause}")
         return True, "CPU with the portable backend, because no NVIDIA GPU was found"
-    found = f"{len(hardware.gpus)}x {hardware.gpus[0].name}"
+    found = hardware.describe_gpus()
     if not hardware.cuda_packages:
         raise SglEagleError(
             f"found {found}, but not SGLang's CUDA packages. Install the [cuda] extra "
@@ -96,7 +97,9 @@ def _describe_speculation(options: Options, algorithm: str | None, drafter: str 
     return ", ".join(parts)
 
 
-def make_plan(options: Options, hardware: Hardware) -> Plan:
+def make_plan(options: Options, hardware: Hardware, tuning: Tuning | None = None) -> Plan:
+    """`tuning` needs the model's files, so a first plan goes without it."""
+    tuning = tuning or Tuning()
     model = options.model or DEFAULT_MODEL
     on_cpu, device = _device(options, hardware)
     algorithm, drafter = _drafter(options, model)
@@ -104,6 +107,7 @@ def make_plan(options: Options, hardware: Hardware) -> Plan:
         "--served-model-name": options.served_model_name or model,
         "--host": options.host,
         "--port": options.port,
+        "--device": "cpu" if on_cpu and options.hardware == "cpu" and not options.device else None,
         "--speculative-algorithm": algorithm,
         "--speculative-disable-batch-threshold": options.threshold if algorithm else None,
         "--eagle-speculation": options.speculation if algorithm else None,
@@ -112,15 +116,16 @@ def make_plan(options: Options, hardware: Hardware) -> Plan:
     }
     flags = [f"{name}={value}" for name, value in settings.items() if value is not None]
     return Plan(
-        options=options,
+        options=replace(options, tp_size=tuning.tp_size or options.tp_size),
         on_cpu=on_cpu,
         model=model,
         drafter=drafter,
-        flags=(*flags, *options.rest),
-        environment=dict(_CPU_ENVIRONMENT) if on_cpu else {},
+        flags=(*flags, *tuning.flags, *options.rest),
+        environment=dict(_CPU_ENVIRONMENT) if on_cpu else tuning.environment,
         decisions={
             "model": model,
             "device": device,
             "speculation": _describe_speculation(options, algorithm, drafter),
         },
+        tuning=tuning,
     )

@@ -1,11 +1,15 @@
-"""What would stop the server a minute from now, found before it starts."""
+"""What would stop the server a minute from now, or surprise its user, found before it starts."""
 
+import contextlib
 import errno
+import ipaddress
+import json
 import socket
 from pathlib import Path
 
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.options import given
 from sgl_eagle.launch.plan import Plan
 from sgl_eagle.models import count_parameters
 
@@ -59,3 +63,35 @@ def check_memory(plan: Plan, hardware: Hardware, folders: list[Path]) -> None:
                 f"and {ranks} of {len(hardware.gpus)} GPUs hold {available / GB:.0f} GB. Raise "
                 "--tp-size, or serve a quantised checkpoint."
             )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _has_own_tokenizer_code(folder: Path) -> bool:
+    """A model's own config class is no sign: SGLang has its own for most of them."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return bool(json.loads((folder / "tokenizer_config.json").read_bytes())["auto_map"])
+    return False
+
+
+def cautions(plan: Plan, hardware: Hardware, model: Path | None) -> list[str]:
+    """`model` is the model's folder, if it has one."""
+    options, found = plan.options, []
+    if hardware.fault and plan.on_cpu and "cpu" not in (options.device, options.hardware):
+        found.append(f"serving on the CPU: {hardware.fault} To use the CPU, pass --device cpu.")
+    if not _is_loopback(options.host) and not options.api_key:
+        found.append(
+            f"--host {options.host} has no --api-key. Anyone who can reach port {options.port} "
+            "can use the model, and flush, pause or reconfigure the server."
+        )
+    if model and _has_own_tokenizer_code(model) and given(options, "--trust-remote-code") is None:
+        found.append(
+            f"the tokenizer of {plan.model} is code in its repository, which runs only with "
+            "--trust-remote-code. Read it, then pass that flag if the start fails."
+        )
+    return found

@@ -3,13 +3,10 @@
 import contextlib
 import os
 import signal
-import ssl
 import subprocess
 import sys
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self, TextIO
@@ -17,6 +14,7 @@ from typing import Self, TextIO
 import psutil
 
 from sgl_eagle.errors import ReportedError, SglEagleError, UsageError
+from sgl_eagle.launch.health import http_status
 from sgl_eagle.launch.output import StartupFilter
 from sgl_eagle.patching.tree import in_use
 
@@ -101,18 +99,8 @@ class Server:
         self._relay.join(5)
 
     def _is_ready(self) -> bool:
-        # This is our own child: no proxy, and its certificate need not name the loopback address.
-        opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}),
-            urllib.request.HTTPSHandler(context=ssl._create_unverified_context()),
-        )
-        try:
-            opener.open(f"{self.url}/ready", timeout=5).close()
-        except urllib.error.HTTPError as error:
-            return error.code == 404  # A node other than the first serves only a health route.
-        except OSError:
-            return False
-        return True
+        # A node other than the first serves only a health route.
+        return http_status(f"{self.url}/ready", 5) in (200, 404)
 
     def wait_until_ready(self) -> None:
         while (status := self._process.poll()) is None:

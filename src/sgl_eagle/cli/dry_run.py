@@ -1,0 +1,88 @@
+"""`sgl-eagle serve --dry-run`: print what would run and why, as a shell script or as JSON."""
+
+import dataclasses
+import json
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from sgl_eagle.bench.arms import HIDDEN, hide_secrets
+from sgl_eagle.launch.options import Options
+from sgl_eagle.launch.plan import QUIET_IMPORTS
+from sgl_eagle.launch.prepare import resolve, try_flags
+from sgl_eagle.launch.server import tree_environment
+
+# With the keys, these are the flags whose values SGLang itself keeps out of its log.
+_SECRET_FLAGS = (
+    "--ssl-keyfile-password",
+    "--hicache-storage-backend-extra-config",
+    "--unified-cache-external-linker-config",
+    "--watermark-config",
+)
+# Flags of their own, which only look like the start of one of those.
+_OTHER_FLAGS = ("--ssl-keyfile", "--hicache-storage-backend")
+
+
+def masked(words: Sequence[str]) -> list[str]:
+    shown, secret = [], False
+    for word in words:
+        name, equals, _ = word.partition("=")
+        if secret:
+            word, secret = HIDDEN, False
+        # SGLang takes any unambiguous start of a name.
+        elif len(name) > 3 and name not in _OTHER_FLAGS:
+            secret = any(flag.startswith(name) for flag in _SECRET_FLAGS)
+            if secret and equals:
+                word, secret = f"{name}={HIDDEN}", False
+        shown.append(word)
+    return hide_secrets(shown)
+
+
+def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command: list[str]) -> str:
+    comments = [
+        textwrap.fill(
+            sentence,
+            100,
+            initial_indent=f"# {topic + ':':<13}",
+            subsequent_indent=f"#{'':14}",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for topic, sentence in remarks
+    ]
+    lines = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
+    lines.append(shlex.join(command[:3]))
+    for word in command[3:]:
+        if word.startswith("--"):
+            lines.append("   ")
+        lines[-1] += f" {shlex.quote(word)}"
+    return "\n".join([*comments, " \\\n".join(lines)])
+
+
+def dry_run(options: Options) -> int:
+    as_json = "--json" in options.rest
+    rest = tuple(word for word in options.rest if word != "--json")
+    launch = resolve(dataclasses.replace(options, rest=rest))
+    plan = launch.plan
+    try_flags(launch.tree, launch.arguments, QUIET_IMPORTS | plan.environment)
+
+    whole = tree_environment(launch.tree, plan.environment)
+    environment = {
+        name: whole[name] for name in ("PYTHONPATH", "PYTHONSAFEPATH", *plan.environment)
+    }
+    command = [sys.executable, "-m", "sglang.launch_server", *masked(launch.arguments)]
+    # A model's address can hold a password.
+    remarks = [(topic, hide_secrets([f" {text}"])[0][1:]) for topic, text in launch.remarks]
+    if as_json:
+        report = {
+            "command": command,
+            "environment": environment,
+            "profile": plan.tuning.profile,
+            "settings": [dataclasses.asdict(setting) for setting in plan.tuning.settings],
+            "remarks": [{"topic": topic, "text": text} for topic, text in remarks],
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        print(_script(remarks, environment, command))
+    return 0

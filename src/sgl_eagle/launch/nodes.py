@@ -1,0 +1,50 @@
+"""Machines by name, for `--hardware`, and the name of a detected one."""
+
+import re
+from dataclasses import replace
+
+from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.launch.hardware import Gpu, Hardware, Link
+
+_MIB = 2**20
+# Memory is as nvidia-smi reports it.
+_KINDS = {
+    "rtx-pro-6000": (Gpu("NVIDIA RTX PRO 6000", 97887 * _MIB, 120), Link.PCIE),
+    "b200": (Gpu("NVIDIA B200", 183359 * _MIB, 100), Link.NVLINK),
+    "h200": (Gpu("NVIDIA H200", 143771 * _MIB, 90), Link.NVLINK),
+    "h100": (Gpu("NVIDIA H100", 81559 * _MIB, 90), Link.NVLINK),
+}
+NODE_NAMES = f"cpu, or one of {', '.join(_KINDS)} with a count, as in b200x8"
+
+
+def named_node(name: str, found: Hardware, dry_run: bool) -> Hardware:
+    """The machine that `--hardware` names. Only a dry run may name one that this is not."""
+    if name == "cpu":
+        return replace(found, gpus=(), link=None)
+    match = re.fullmatch(rf"({'|'.join(_KINDS)})(?:x([1-8]))?", name.lower())
+    if not match:
+        raise UsageError(f"unknown --hardware {name}. It takes {NODE_NAMES}.")
+    (gpu, link), count = _KINDS[match[1]], int(match[2] or 1)
+    if not dry_run and sum(each.sm == gpu.sm for each in found.gpus) < count:
+        raise SglEagleError(
+            f"--hardware {name} means {count} sm_{gpu.sm} GPUs, and this machine has "
+            f"{found.describe_gpus() or 'no GPU'}. Add --dry-run to see the plan for it."
+        )
+    return replace(
+        found,
+        gpus=(gpu,) * count,
+        link=link if count > 1 else None,
+        cuda_packages=found.cuda_packages or dry_run,
+    )
+
+
+def node_name(hardware: Hardware) -> str:
+    """As `--hardware` would name these GPUs, or else a description."""
+    for kind, (model, _) in _KINDS.items():
+        # By memory too: a MIG slice bears its GPU's name.
+        if all(
+            gpu.name.startswith(model.name) and gpu.memory > 0.95 * model.memory
+            for gpu in hardware.gpus
+        ):
+            return f"{kind}x{len(hardware.gpus)}"
+    return hardware.describe_gpus()

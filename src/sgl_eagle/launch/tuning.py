@@ -1,0 +1,168 @@
+"""Apply the launch profiles to one model on one set of GPUs. Pure."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.nodes import node_name
+from sgl_eagle.launch.options import Options, given
+from sgl_eagle.launch.profiles import BACKEND_FLAGS, FAMILIES, LAYOUT, LAYOUT_FLAGS, RULES, Rule
+from sgl_eagle.launch.traits import Traits
+
+GB = 10**9
+# Shares of a GPU's memory. SGLang gives weights and KV cache about 0.85 together.
+_TOO_FULL, _ROOMY = 0.85, 0.75
+_TRTLLM_HEAD_SIZES = (64, 128, 256)
+_RUNS_ONLY = {"trtllm_mla": "mla", "cutedsl_mla": "mla", "flashmla": "mla", "dsa": "sparse"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    value: str | None
+    reason: str
+    source: str
+    # The user's flag or variable because of which this is not set.
+    overridden_by: str | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value}"
+
+    def explain(self) -> str:
+        if self.overridden_by:
+            whose = "yours" if self.overridden_by == self.name else f"your {self.overridden_by}"
+            return f"{self} is left out: {whose} wins."
+        return f"{self}: {self.reason} ({self.source})"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    profile: str | None = None
+    settings: tuple[Setting, ...] = ()
+    cautions: tuple[str, ...] = ()
+
+    @property
+    def _applied(self) -> list[Setting]:
+        return [setting for setting in self.settings if not setting.overridden_by]
+
+    @property
+    def flags(self) -> list[str]:
+        return [str(setting) for setting in self._applied if setting.name.startswith("--")]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {s.name: str(s.value) for s in self._applied if not s.name.startswith("--")}
+
+    @property
+    def tp_size(self) -> int | None:
+        return next((int(str(s.value)) for s in self._applied if s.name == "--tp-size"), None)
+
+
+def _family(model: Traits) -> str | None:
+    """A cut-down model of the same architecture is not of the family."""
+    family, least = FAMILIES.get(model.architecture or "", (None, 0))
+    fits = (model.weights is None or model.weights >= least * GB) and model.splits_over(8)
+    return family if fits or not least else None
+
+
+def _fitting_tp(weights: int, model: Traits, hardware: Hardware) -> int:
+    """The fewest GPUs that leave room, or else the most. One, wherever that could work."""
+    memory = min(gpu.memory for gpu in hardware.gpus)
+    if weights <= _TOO_FULL * memory:
+        return 1
+    counts = [n for n in (1, 2, 4, 8, 16) if n <= len(hardware.gpus) and model.splits_over(n)]
+    return next((n for n in counts if weights <= _ROOMY * memory * n), counts[-1])
+
+
+def _inherited_backend(options: Options, model: Traits, sm: int) -> str | None:
+    """The one kind of attention that the target's backend runs, if it runs only one."""
+    named = [given(options, flag) for flag in BACKEND_FLAGS]
+    for backend in named:
+        if backend in _RUNS_ONLY:
+            return _RUNS_ONLY[backend]
+    if any(named):
+        return None
+    if model.attention == "sparse" or (model.attention == "mla" and sm // 10 == 10):
+        return model.attention
+    return None
+
+
+def _suits_trtllm(options: Options, drafter: Traits) -> bool:
+    """It takes no trees, and would change a page size that the user set."""
+    others = ("--page-size", "--speculative-draft-window-size")
+    plain = options.topk in (None, 1) and all(given(options, flag) is None for flag in others)
+    return plain and drafter.head_size in _TRTLLM_HEAD_SIZES
+
+
+def _overrider(rule: Rule, options: Options, environment: Mapping[str, str]) -> str | None:
+    for name in (rule.name, *rule.yields_to):
+        value = given(options, name) if name.startswith("--") else environment.get(name)
+        switched_off = value in ("", "0") and name != rule.name and not name.startswith("--")
+        if value is not None and not switched_off:
+            return name
+    return None
+
+
+def _settings(
+    rules: Iterable[Rule], facts: dict[str, Any], options: Options, environment: Mapping[str, str]
+) -> tuple[Setting, ...]:
+    settings: dict[str, Setting] = {}
+    for rule in rules:
+        if rule.name not in settings and all(facts[f] in ok for f, ok in rule.when.items()):
+            value, reason = rule.value and rule.value.format(**facts), rule.reason.format(**facts)
+            by = _overrider(rule, options, environment)
+            settings[rule.name] = Setting(rule.name, value, reason, rule.source, by)
+    return tuple(settings.values())
+
+
+def _cautions(facts: dict[str, Any], options: Options, hardware: Hardware) -> tuple[str, ...]:
+    tp, count = facts["tp"], len(hardware.gpus)
+    if any(given(options, flag) is not None for flag in LAYOUT_FLAGS):
+        return ()
+    if tp > count:
+        return (f"--tp-size {tp} needs {tp} GPUs, and there are {count}.",)
+    memory = tp * min(gpu.memory for gpu in hardware.gpus) // GB
+    if facts["weights_gb"] > _TOO_FULL * memory:
+        return (
+            f"about {facts['weights_gb']} GB of weights leave little or no KV cache in the "
+            f"{memory} GB of {tp} of {count} GPUs. Use more GPUs or a quantised checkpoint.",
+        )
+    return ()
+
+
+def tune(
+    options: Options,
+    hardware: Hardware,
+    model: Traits,
+    drafter: Traits | None,
+    environment: Mapping[str, str],
+) -> Tuning:
+    """`drafter` is the EAGLE-3 drafter, if there is one. `environment` is the user's."""
+    quantizes = given(options, "--quantization") not in (None, "unquant")
+    # Weights that are quantised on loading are of no known size.
+    weights = 0 if quantizes and not model.quantization else model.weights or 0
+    sm = hardware.gpus[0].sm
+    facts: dict[str, Any] = {
+        "node": node_name(hardware),
+        "nodes": options.nnodes,
+        "sm": sm,
+        "link": hardware.link and hardware.link.name,
+        "family": _family(model),
+        "attention": model.attention,
+        "weights_gb": round(weights / GB),
+        "fitting_tp": _fitting_tp(weights, model, hardware),
+        "quantization_flag": quantizes,
+        "inherits": _inherited_backend(options, model, sm),
+        "drafter": drafter and drafter.attention,
+        "drafter_quantized": drafter and drafter.quantization is not None,
+        "trtllm": drafter and _suits_trtllm(options, drafter),
+    }
+    layout = _settings(LAYOUT, facts, options, environment)
+    facts["tp"] = Tuning(settings=layout).tp_size or options.tp_size
+    name = " ".join(filter(None, [facts["family"] or model.architecture, model.quantization]))
+    return Tuning(
+        f"{name or 'an unknown model'} on {facts['node']}",
+        (*layout, *_settings(RULES, facts, options, environment)),
+        _cautions(facts, options, hardware),
+    )

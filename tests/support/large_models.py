@@ -1,0 +1,106 @@
+"""Configs with the shapes of large models, and nothing else of them: no weights, no tokenizer."""
+
+import json
+
+# Flags with which an earlier SGLang served Kimi-K2.5 on 8 RTX PRO 6000.
+KNOWN_LINE = (
+    "--trust-remote-code --tp-size 8 --mem-fraction-static 0.85 --host 0.0.0.0 --port 8000 "
+    "--num-continuous-decode-steps 4 --disable-custom-all-reduce --log-level info"
+)
+_MLA = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "dtype": "bfloat16",
+}
+_KIMI_TEXT = _MLA | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "vocab_size": 163840,
+    "max_position_embeddings": 262144,
+}
+_INT4 = {"num_bits": 4, "group_size": 32, "strategy": "group", "type": "int"}
+_QWEN = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "dtype": "bfloat16",
+}
+_QWEN_MOE = _QWEN | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 4096,
+    "num_hidden_layers": 94,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "moe_intermediate_size": 1536,
+}
+CONFIGS = {
+    "kimi": {
+        "architectures": ["KimiK25ForConditionalGeneration"],
+        "model_type": "kimi_k25",
+        "dtype": "bfloat16",
+        "vision_config": {},
+        "text_config": _KIMI_TEXT
+        | {
+            "quantization_config": {
+                "quant_method": "compressed-tensors",
+                "format": "pack-quantized",
+                "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+            }
+        },
+    },
+    "glm": _MLA
+    | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "hidden_size": 6144,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 78,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 256,
+        "q_lora_rank": 2048,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "index_topk": 2048,
+        "index_head_dim": 128,
+        "index_n_heads": 32,
+        "vocab_size": 154880,
+        "max_position_embeddings": 202752,
+        "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    },
+    "qwen-32b": _QWEN,
+    "qwen-235b": _QWEN_MOE,
+    "qwen-235b-fp8": _QWEN_MOE
+    | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    "llama-drafter": _QWEN
+    | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1},
+    "mla-drafter": _KIMI_TEXT
+    | {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "num_hidden_layers": 1},
+}
+
+
+def write_configs(root):
+    for name, config in CONFIGS.items():
+        (root / name).mkdir()
+        (root / name / "config.json").write_text(json.dumps(config))
+    return root
