@@ -13,6 +13,7 @@ COMMANDS = {
     "serve": "serve a model with patched SGLang",
     "patch": "inspect or apply the patch series",
     "check": "check that a live server is fit for a long job",
+    "doctor": "check that this machine is fit to serve",
     "bench": "measure speculation across concurrency",
     "drafter": "make an EAGLE-3 drafter for a model",
 }

@@ -27,6 +27,12 @@ def cache_dir() -> Path:
     return Path(folder).expanduser().absolute()
 
 
+def readable_caches() -> list[Path]:
+    """Where a tree may be found. An image keeps its own apart from the cache that users mount."""
+    prebuilt = os.environ.get("SGL_EAGLE_READONLY_CACHE")
+    return [*([Path(prebuilt).expanduser().absolute()] if prebuilt else []), cache_dir()]
+
+
 def entries(folder: str) -> list[Path]:
     """What the engine has made in one of its folders."""
     paths = (cache_dir() / folder).glob("*")

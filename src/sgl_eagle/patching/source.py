@@ -9,14 +9,14 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from sgl_eagle.errors import UsageError
-from sgl_eagle.patching import releases
+from sgl_eagle.patching import cache, releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.folder import Folder, is_package
 from sgl_eagle.patching.manifest import MANIFEST
 from sgl_eagle.patching.pristine import Source
 from sgl_eagle.patching.wheel import Wheel
 
-__all__ = ["Source", "find_source"]
+__all__ = ["Source", "find_source", "needs_download"]
 
 
 def find_source(spec: str | None = None, *, any_release: bool = False) -> Source:
@@ -40,6 +40,16 @@ def find_source(spec: str | None = None, *, any_release: bool = False) -> Source
         return _release(version)
     except OSError as error:
         raise SourceError(f"cannot read SGLang: {error}") from error
+
+
+def needs_download(spec: str | None = None) -> bool:
+    """Whether `find_source` would have to fetch a wheel."""
+    spec = spec or os.environ.get("SGL_EAGLE_SGLANG")
+    if Path(spec).expanduser().exists() if spec else _installed():
+        return False
+    version = _version(spec) if spec else releases.DEFAULT_VERSION
+    cached = any(wheel.name.startswith(f"sglang-{version}-") for wheel in cache.entries("wheels"))
+    return releases.is_supported(version) and not cached
 
 
 def _version(spec: str) -> str:

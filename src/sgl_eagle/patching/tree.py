@@ -18,13 +18,19 @@ from sgl_eagle.patching.series import Series, load_series, select
 _FORMAT = 1
 
 
+def tree_places(source: Source, series: Series) -> list[Path]:
+    """Where the tree is if it has been built. It is built in the last."""
+    name = f"sglang-{source.version}-{_key(source, series)}"
+    return [folder / "trees" / name for folder in cache.readable_caches()]
+
+
 def patched_tree(source: Source, series: Series | None = None) -> Path:
-    """The folder to put on PYTHONPATH, built now unless the cache holds it undamaged."""
+    """The folder to put on PYTHONPATH, built now unless a cache holds it undamaged."""
     releases.require_supported(source.version, source.origin)
     series = select(load_series() if series is None else series, source.version)
-    tree = cache.cache_dir() / "trees" / f"sglang-{source.version}-{_key(source, series)}"
-    if manifest.find_damage(tree) is None:
-        return tree
+    for tree in tree_places(source, series):
+        if manifest.find_damage(tree) is None:
+            return tree
     with cache.staging() as folder:
         # Another process may have built it while this one waited for the lock.
         if damage := manifest.find_damage(tree):

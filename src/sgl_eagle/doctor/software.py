@@ -1,0 +1,128 @@
+"""The installed packages, and whether they are the ones that SGLang needs."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from sgl_eagle.doctor.findings import Finding
+from sgl_eagle.launch.hardware import Hardware
+
+INSTALL_CUDA = 'pip install ".[cuda]" in the checkout'
+_LABELS = {
+    "torch": "torch",
+    "triton": "Triton",
+    "flashinfer-python": "FlashInfer",
+    "sglang-kernel": "sglang-kernel",
+}
+_CUDA_ONLY = ("flashinfer-python", "sglang-kernel")
+_TRIAL_SECONDS = 180
+_TRIAL = """
+import torch
+torch.cuda.init()
+for index in range(torch.cuda.device_count()):
+    assert torch.ones(8, device=index).sum().item() == 8, f"GPU {index} gave a wrong sum"
+"""
+
+
+@dataclass(frozen=True)
+class Software:
+    versions: dict[str, str] = field(default_factory=dict)
+    # What the installed SGLang, or else sgl-eagle, requires of those packages.
+    required: dict[str, SpecifierSet] = field(default_factory=dict)
+    # The CUDA that torch was built for.
+    torch_cuda: tuple[int, int] | None = None
+    nvcc: str | None = None
+    # Why a kernel could not run on each GPU.
+    trial_error: str | None = None
+
+
+def _torch_cuda() -> tuple[int, int] | None:
+    spec = find_spec("torch")
+    file = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    text = file.read_text() if file and file.is_file() else ""
+    match = re.search(r"""^cuda\b.*= ['"](\d+)\.(\d+)""", text, re.MULTILINE)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _nvcc() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    homes += [str(home) for entry in sys.path for home in Path(entry).glob("nvidia/cu*")]
+    folders = [f"{home}/bin" for home in homes if home]
+    return shutil.which("nvcc", path=os.pathsep.join([*folders, *os.get_exec_path()]))
+
+
+def run_trial() -> str | None:
+    """In a process of its own, as a broken driver can crash or hang its caller."""
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_TRIAL_SECONDS} s"
+    errors = re.findall(r"^[\w.]*Error: .+", result.stderr, re.MULTILINE)
+    return (errors or [f"exit status {result.returncode}"])[-1] if result.returncode else None
+
+
+def survey_software(hardware: Hardware) -> Software:
+    installed = {
+        name: found
+        for name in (*_LABELS, "sgl-eagle", "sglang")
+        for found in list(metadata.distributions(name=name))[:1]
+    }
+    required = {}
+    for name in ("sgl-eagle", "sglang"):
+        for line in (installed[name].requires or []) if name in installed else []:
+            needs = Requirement(line)
+            if needs.specifier and (not needs.marker or needs.marker.evaluate({"extra": ""})):
+                required[str(canonicalize_name(needs.name))] = needs.specifier
+    torch_cuda = _torch_cuda()
+    return Software(
+        versions={name: found.version for name, found in installed.items()},
+        required=required,
+        torch_cuda=torch_cuda,
+        nvcc=_nvcc(),
+        trial_error=run_trial() if hardware.gpus and torch_cuda else None,
+    )
+
+
+def _package(name: str, hardware: Hardware, software: Software) -> Finding:
+    label, version, needed = _LABELS[name], software.versions.get(name), software.required.get(name)
+    if version is None and name not in _CUDA_ONLY:
+        return Finding(label, "not installed", "fail", "pip install . in the checkout.")
+    if version is None:
+        return Finding(label, "not installed" if hardware.gpus else "not needed on a CPU")
+    if needed and not needed.contains(version, prereleases=True):
+        fix = f'pip install "{name}{needed}", unless the image that you run chose this version.'
+        return Finding(label, f"{version}, where {needed} is required", "warn", fix)
+    return Finding(label, version)
+
+
+def judge_software(hardware: Hardware, software: Software) -> Iterator[Finding]:
+    yield Finding("Python", f"{platform.python_version()}, {sys.executable}")
+    if hardware.gpus and not hardware.cuda_packages:
+        yield Finding(
+            "CUDA packages",
+            "there are GPUs, but the [cuda] extra (FlashInfer and SGLang's kernels) is missing, "
+            "so `serve` refuses to start",
+            "fail",
+            f"{INSTALL_CUDA}, or serve with --device cpu.",
+        )
+    for name in _LABELS:
+        if name in software.versions or hardware.cuda_packages or not hardware.gpus:
+            yield _package(name, hardware, software)
+    if hardware.gpus and software.nvcc:
+        yield Finding("nvcc", software.nvcc)
+    elif hardware.gpus:
+        found = "not found. SGLang and FlashInfer compile kernels as they start"
+        yield Finding("nvcc", found, "warn", "Install the CUDA toolkit, or set CUDA_HOME to it.")
