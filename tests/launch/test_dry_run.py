@@ -7,8 +7,10 @@ import pytest
 
 from sgl_eagle.cli import dry_run
 from sgl_eagle.cli.main import main
-from sgl_eagle.errors import UsageError
+from sgl_eagle.drafter.target import free_port
+from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import make_plan
 from sgl_eagle.launch.preflight import cautions
@@ -71,6 +73,23 @@ def test_the_printed_command_serves(tmp_path, tiny_llama):
     command = ["sh", "-c", f'{script.rstrip()} "$@"', "sh"]
     with launch(tmp_path, command, ready="ready to roll") as server:
         assert server.generate([5, 6], 8, ignore_eos=True)["meta_info"]["spec_verify_ct"] > 0
+
+
+def test_a_real_start_gets_the_same_settings(models, monkeypatch):
+    node = named_node("rtx-pro-6000x8", Hardware(), dry_run=True)
+    monkeypatch.setattr("sgl_eagle.launch.prepare.detect_hardware", lambda: node)
+    size = 595 * 10**9  # A sparse file, too large for one GPU.
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+    with (models / "kimi/model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.truncate(file.tell() + size)
+    flags = [str(models / "kimi"), f"--port={free_port()}"]
+    _, server = prepare(parse_options(flags))
+    assert {"--tp-size=8", "--mem-fraction-static=0.85"} <= set(server._arguments)
+    assert server._environment["SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"] == "1"
+    with pytest.raises(SglEagleError, match="too little GPU memory"):
+        prepare(parse_options([*flags, "--tp-size=4"]))
+    (models / "kimi/model.safetensors").unlink()
 
 
 def test_other_commands_do_not_take_it_for_a_real_start():

@@ -116,6 +116,7 @@ def build(root):
     command = ["sh", context / "docker/install.sh", context]
     subprocess.run(command, env=environment(early), check=True, cwd=root)
     shutil.rmtree(context)
+    del late["PYTHONPYCACHEPREFIX"]  # Compiling torch and transformers anew would take minutes.
     return early | late | {"SGL_EAGLE_CACHE": "", "XDG_CACHE_HOME": f"{root}/cache/.cache"}
 
 
@@ -158,4 +159,4 @@ def test_the_images_steps(root, tiny_llama, editable):
         assert server.process.wait(60) == 0
         assert survivors(processes) == []
         assert "Traceback" not in server.log
-    assert not list(root.glob("cache/**/trees"))
+    assert not (root / "cache/.cache/sgl-eagle/trees").exists()
