@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from sgl_eagle.bench.arms import hide_secrets, running_arms, started_arms
+from sgl_eagle.bench.arms import running_arms, started_arms
 from sgl_eagle.bench.servers import plan_arms, room_for
 from sgl_eagle.bench.workload import choose_prompts
 from sgl_eagle.cli.bench import parse_sweep, read_settings
 from sgl_eagle.cli.main import main
 from sgl_eagle.launch.hardware import Gpu, Hardware
+from sgl_eagle.masking import hide_secrets
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 NODE = Hardware((Gpu("B200", 180 * 10**9),) * 8, cuda_packages=True)

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import pytest
 
-from sgl_eagle.cli.dry_run import masked
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Gpu, Hardware, Link
 from sgl_eagle.launch.nodes import named_node, node_name
@@ -18,6 +17,7 @@ from sgl_eagle.launch.plan import make_plan
 from sgl_eagle.launch.profiles import BACKEND_FLAGS, LAYOUT, LAYOUT_FLAGS, RULES
 from sgl_eagle.launch.traits import Traits, read_traits
 from sgl_eagle.launch.tuning import tune
+from sgl_eagle.masking import hide_secrets
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 from support.large_models import CONFIGS, KNOWN_LINE, write_configs
@@ -190,9 +190,9 @@ def test_flags_are_recognised_in_exactly_sglangs_spellings(sglang):
 def test_the_secrets_that_sglang_knows_are_masked(sglang):
     for flag, facts in sglang[0].items():
         for words in ([flag, "-x y"], [f"{flag}=-x y"], [flag[:-2], "-x y"]):
-            assert not (facts["secret"] and "x y" in " ".join(masked(words))), words
+            assert not (facts["secret"] and "x y" in " ".join(hide_secrets(words))), words
     shown = ["--ssl-keyfile", "f", "--hicache-storage-backend", "file", "--tp-size", "2"]
-    assert masked(shown) == shown
+    assert hide_secrets(shown) == shown
 
 
 @pytest.mark.parametrize(

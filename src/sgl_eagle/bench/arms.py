@@ -23,8 +23,6 @@ _SETTINGS = {
     "depth": ("--speculative-num-steps", 1, ("on", "auto", "stock")),
     "threshold": (THRESHOLD, 0, ("on", "auto")),
 }
-_SECRET = re.compile(r"key$|token$|secret|password|credential|headers?$|extra-config$", re.I)
-HIDDEN = "HIDDEN"
 
 
 def kind_of(name: str) -> str:
@@ -74,24 +72,3 @@ def running_arms(addresses: Sequence[str]) -> list[Arm]:
     if len({arm.name for arm in arms}) < len(arms):
         raise UsageError("two servers have one name. Name each: --url off=URL --url on=URL")
     return sorted(arms, key=lambda arm: arm.name != BASELINE)
-
-
-def hide_secrets(flags: Sequence[str]) -> list[str]:
-    hidden = []
-    secret_follows = False
-    for word in flags:
-        name, equals, _ = word.partition("=")
-        is_flag = word.startswith("--")
-        # SGLang takes any unambiguous start of a flag's name.
-        shortened = len(name) > 4 and any(
-            flag.startswith(name) for flag in ("--api-key", "--admin-api-key")
-        )
-        secret = is_flag and bool(shortened or _SECRET.search(name))
-        if secret and equals:
-            word = f"{name}={HIDDEN}"
-        elif secret_follows and not is_flag:
-            word = HIDDEN
-        secret_follows = secret and not equals
-        word = re.sub(r"(?<=://)[^/\s]+@", f"{HIDDEN}@", word)
-        hidden.append(re.sub(r"(://[^?\s]+\?)\S+", rf"\g<1>{HIDDEN}", word))
-    return hidden

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from sgl_eagle.bench.arms import HIDDEN
 from sgl_eagle.bench.counters import cell_drafts
 from sgl_eagle.bench.endpoint import Endpoint
 from sgl_eagle.bench.results import Cell
 from sgl_eagle.bench.schedule import Block
 from sgl_eagle.bench.workload import digest
 from sgl_eagle.client import Client, RequestError, for_each
+from sgl_eagle.masking import HIDDEN
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sgl_eagle.bench.columns import in_columns
 from sgl_eagle.bench.intervals import Estimate
 from sgl_eagle.bench.results import Memory, Results
 from sgl_eagle.bench.summary import Row
@@ -20,9 +21,7 @@ class Table:
     lines: list[list[str]]
 
     def text(self) -> str:
-        lines = [self.header, *self.lines]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return in_columns(self.header, self.lines)
 
 
 def _show(value: Any) -> str:

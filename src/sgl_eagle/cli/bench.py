@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle.bench import servers
-from sgl_eagle.bench.arms import hide_secrets, running_arms, started_arms
+from sgl_eagle.bench.arms import running_arms, started_arms
 from sgl_eagle.bench.machine import describe_machine
 from sgl_eagle.bench.results import (
     FILE,
@@ -30,6 +30,7 @@ from sgl_eagle.drafter.formats import exclusive
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import detect_hardware
 from sgl_eagle.launch.options import DEFAULT_MODEL, parse_options
+from sgl_eagle.masking import hide_secrets
 from sgl_eagle.prompts import open_text
 
 DEFAULT_ARMS = ["off", "on", "auto"]

@@ -5,38 +5,12 @@ import json
 import shlex
 import sys
 import textwrap
-from collections.abc import Sequence
 
-from sgl_eagle.bench.arms import HIDDEN, hide_secrets
 from sgl_eagle.launch.options import Options
 from sgl_eagle.launch.plan import QUIET_IMPORTS
 from sgl_eagle.launch.prepare import resolve, try_flags
 from sgl_eagle.launch.server import tree_environment
-
-# With the keys, these are the flags whose values SGLang itself keeps out of its log.
-_SECRET_FLAGS = (
-    "--ssl-keyfile-password",
-    "--hicache-storage-backend-extra-config",
-    "--unified-cache-external-linker-config",
-    "--watermark-config",
-)
-# Flags of their own, which only look like the start of one of those.
-_OTHER_FLAGS = ("--ssl-keyfile", "--hicache-storage-backend")
-
-
-def masked(words: Sequence[str]) -> list[str]:
-    shown, secret = [], False
-    for word in words:
-        name, equals, _ = word.partition("=")
-        if secret:
-            word, secret = HIDDEN, False
-        # SGLang takes any unambiguous start of a name.
-        elif len(name) > 3 and name not in _OTHER_FLAGS:
-            secret = any(flag.startswith(name) for flag in _SECRET_FLAGS)
-            if secret and equals:
-                word, secret = f"{name}={HIDDEN}", False
-        shown.append(word)
-    return hide_secrets(shown)
+from sgl_eagle.masking import hide_in_addresses, hide_secrets
 
 
 def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command: list[str]) -> str:
@@ -71,9 +45,9 @@ def dry_run(options: Options) -> int:
     environment = {
         name: whole[name] for name in ("PYTHONPATH", "PYTHONSAFEPATH", *plan.environment)
     }
-    command = [sys.executable, "-m", "sglang.launch_server", *masked(launch.arguments)]
+    command = [sys.executable, "-m", "sglang.launch_server", *hide_secrets(launch.arguments)]
     # A model's address can hold a password.
-    remarks = [(topic, hide_secrets([f" {text}"])[0][1:]) for topic, text in launch.remarks]
+    remarks = [(topic, hide_in_addresses(text)) for topic, text in launch.remarks]
     if as_json:
         report = {
             "command": command,
