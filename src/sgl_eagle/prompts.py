@@ -18,6 +18,7 @@ Prompt = list[dict[str, str]]
 
 MAX_FILE_BYTES = 10**9
 MAX_RECORD_CHARACTERS = 8 * 10**6
+_READ_CHARACTERS = 1 << 14
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".zip", ".yaml", ".yml")
@@ -52,14 +53,29 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 class _Cursor:
-    """A place in a file, with at least one whole record in memory after it."""
+    """A place in a file. It holds a little of what follows, and more only for a long record."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._text = ""
         self._at = 0
-        self._ended = False
+        self._columns_dropped = 0  # of the line on which `_text` starts
         self.line = 1
+
+    def _column(self, at: int) -> int:
+        start = self._text.rfind("\n", 0, at)
+        return at - start + (self._columns_dropped if start < 0 else 0)
+
+    def _read_more(self) -> bool:
+        """Double what is held after this place. False at the end of the file."""
+        more = self._file.read(max(_READ_CHARACTERS, len(self._text) - self._at))
+        if more:
+            self._columns_dropped = self._column(self._at) - 1
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _may_run_on(self) -> bool:
+        return len(self._text) - self._at <= MAX_RECORD_CHARACTERS and self._read_more()
 
     def _move(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)
@@ -69,10 +85,8 @@ class _Cursor:
         """What follows any white space. Empty at the end of the file."""
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._ended or len(self._text) - self._at > MAX_RECORD_CHARACTERS:
+            if len(self._text) - self._at >= length or not self._read_more():
                 return self._text[self._at : self._at + length]
-            more = self._file.read(2 * MAX_RECORD_CHARACTERS)
-            self._text, self._at, self._ended = self._text[self._at :] + more, 0, not more
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character
@@ -85,24 +99,34 @@ class _Cursor:
 
     def lines(self) -> Iterator[str]:
         while self.peek():
-            end = self._text.find("\n", self._at)
+            while (end := self._text.find("\n", self._at)) < 0 and self._may_run_on():
+                pass
             end = len(self._text) if end < 0 else end
             self._check_length(end)
             yield self._text[self._at : end].rstrip()
             self._move(end)
 
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return json.JSONDecoder().raw_decode(self._text, self._at)
+            except json.JSONDecodeError:
+                if not self._may_run_on():
+                    raise
+
     def _value(self) -> Iterator[Any]:
         """Yields before it moves on, so that a complaint names the record's first line."""
-        self.peek()
+        self.peek(200)
         try:
-            value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+            value, end = self._decode()
         except json.JSONDecodeError as error:
             runs_on = error.msg.startswith("Unterminated string")
             self._check_length(len(self._text) if runs_on else error.pos)
             lines = self._text.count("\n", self._at, error.pos)
             place = f"line {self.line + lines}, " if lines else ""
             cause = error.msg.removesuffix(" at")
-            raise ValueError(f"not valid JSON: {cause} at {place}column {error.colno}") from None
+            column = self._column(error.pos)
+            raise ValueError(f"not valid JSON: {cause} at {place}column {column}") from None
         except RecursionError:
             raise ValueError("the JSON is nested too deeply") from None
         self._check_length(end)
