@@ -16,6 +16,16 @@ PATCH = Patch(
             anchor="self.return_hidden_states = return_hidden_states",
             code="self.hidden_state_chunks = []",
         ),
+        InsertAfter(
+            file="srt/model_executor/model_runner_components/spec_aux_hidden_state.py",
+            scope="_resolve_capture_only_aux_hidden_state",
+            anchor="config.eagle_aux_hidden_state_layer_ids = ...",
+            code="""
+                from sgl_eagle.drafter.capture import name_outputs
+
+                name_outputs(config)
+            """,
+        ),
         # A cached prefix has no hidden states.
         Prepend(
             file="srt/managers/req.py",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -14,13 +15,21 @@ from sgl_eagle.errors import SglEagleError, UsageError
 
 T = TypeVar("T")
 
+FIRST_WAIT, LONGEST_WAIT = 1.0, 60.0  # seconds between attempts
+
 
 class RequestError(SglEagleError):
     """`status` is the HTTP status of the answer, or None if there was none."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request could succeed later. A 200 here is a broken or aborted one."""
+        return self.status is None or self.status in (200, 408, 409, 425, 429) or self.status >= 500
 
 
 def server_root(url: str) -> str:
@@ -71,7 +80,9 @@ class Client:
                 if response.status != 200:
                     detail = " ".join((await response.text(errors="replace")).split())[:500]
                     message = f"{url} answered {response.status}: {detail or response.reason}"
-                    raise RequestError(message, response.status)
+                    wait = response.headers.get("Retry-After", "")
+                    seconds = float(wait) if wait.isdecimal() else 0
+                    raise RequestError(message, response.status, seconds)
                 yield response
         except (aiohttp.ClientError, HttpProcessingError) as error:
             cause = " ".join(str(error).split())[:500]
@@ -111,6 +122,25 @@ class Client:
                     raise RequestError(f"{self.url}{route} streamed an error: {data[:500]}", 200)
                 yield event
         raise RequestError(f"the stream from {self.url}{route} ended without [DONE]", 200)
+
+
+async def retrying(
+    attempt: Callable[[], Awaitable[T]], retries: int, on_retry: Callable[[RequestError], None]
+) -> T:
+    """Try again after a failure that may pass, waiting twice as long each time."""
+    wait = FIRST_WAIT
+    for _ in range(retries):
+        try:
+            return await attempt()
+        except RequestError as error:
+            if not error.may_pass:
+                raise
+            on_retry(error)
+            # The jitter keeps requests that failed together from returning together.
+            seconds = max(wait, min(error.retry_after, LONGEST_WAIT)) * random.uniform(1, 1.25)
+        await asyncio.sleep(seconds)
+        wait = min(2 * wait, LONGEST_WAIT)
+    return await attempt()
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], workers: int) -> None:

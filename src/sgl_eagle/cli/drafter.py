@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sgl_eagle.cli import drafter_data
 from sgl_eagle.drafter.settings import GenerateSettings, TrainSettings
 from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
-from sgl_eagle.launch.options import BUILTIN_DRAFTER, parse_options
+from sgl_eagle.launch.options import BUILTIN_DRAFTER
 from sgl_eagle.models import Model, read_config
 
 Settings = TypeVar("Settings", GenerateSettings, TrainSettings)
@@ -59,18 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     add_convention_flag(check)
 
     generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
-    generate.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
-    generate.add_argument(
-        "--prompts",
-        metavar="FILE",
-        type=Path,
-        help="answer these (default: the target invents some)",
-    )
+    drafter_data.add_generate_flags(generate)
     _add_settings(generate, GenerateSettings)
 
     extract = step("extract", "capture the target's hidden states", "their folder", _SERVER_FLAGS)
-    extract.add_argument("corpus", type=Path, help="the output of generate")
-    extract.add_argument("--target", metavar="MODEL", help=f"{_TARGET} (default: the corpus's)")
+    drafter_data.add_extract_flags(extract)
 
     train = step("train", "train a drafter on hidden states", "the drafter's folder", None)
     train.add_argument("states", type=Path, help="the output of extract")
@@ -102,20 +96,12 @@ def run(argv: Sequence[str]) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if arguments.step == "check":
         return _check(arguments)
-    target = dataclasses.replace(parse_options(rest), model=arguments.target)
     out = arguments.out
     # The steps import torch, which --help and a usage error should not wait for.
     if arguments.step == "generate":
-        settings = _read_settings(arguments, GenerateSettings)
-        from sgl_eagle.drafter.generate import generate
-
-        generate(target, out, settings, arguments.prompts)
-        print(f"Wrote {out}. Next: sgl-eagle drafter extract {out} --out FOLDER")
+        drafter_data.run_generate(arguments, rest, _read_settings(arguments, GenerateSettings))
     elif arguments.step == "extract":
-        from sgl_eagle.drafter.extract import extract
-
-        extract(arguments.corpus, target, out)
-        print(f"Wrote {out}. Next: sgl-eagle drafter train {out} --out FOLDER")
+        drafter_data.run_extract(arguments, rest)
     else:
         training = _read_settings(arguments, TrainSettings)
         from sgl_eagle.drafter.train import train

@@ -6,11 +6,12 @@ one sample, written whole and flushed, so a kill can cost at most an unfinished 
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
 from sgl_eagle.drafter.formats import check_same_settings, check_stamp, stamp
+from sgl_eagle.drafter.sets import IdSet
 from sgl_eagle.errors import SglEagleError
 
 FORMAT = "sgl-eagle-corpus"
@@ -25,7 +26,7 @@ class Sample:
     truncated: bool
 
     def __post_init__(self) -> None:
-        if type(self.id) is not int or self.id < 0:
+        if type(self.id) is not int or not 0 <= self.id < 2**63:
             raise ValueError("id must be a whole number")
         for ids in (self.prompt_ids, self.response_ids):
             if not ids or not all(type(token) is int and token >= 0 for token in ids):
@@ -50,7 +51,7 @@ def read_samples(path: Path) -> Iterator[Sample]:
     with path.open("rb") as lines:
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         next(numbered)
-        ids = set()
+        ids = IdSet()
         for number, line in numbered:
             try:
                 sample = Sample(**json.loads(line))
@@ -64,18 +65,28 @@ def read_samples(path: Path) -> Iterator[Sample]:
             yield sample
 
 
-class CorpusWriter:
-    """Appends to a corpus, new or begun with the same settings. A context manager."""
+def begun(path: Path) -> bool:
+    """Whether it holds a sample. A run that failed before its first does not fix the settings."""
+    return path.exists() and path.stat().st_size > 0 and any(read_samples(path))
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+
+class CorpusWriter:
+    """Appends to a corpus, new or begun with the same settings. A context manager.
+
+    `notes` go into a new header too, but need not be the same to resume.
+    """
+
+    def __init__(
+        self, path: Path, settings: dict[str, Any], notes: dict[str, Any] | None = None
+    ) -> None:
         self._path = path
         self._header = stamp(FORMAT, VERSION, settings)
+        self._notes = notes or {}
 
     def __enter__(self) -> Self:
         path = self._path
-        # A run that failed before its first sample does not fix the settings.
-        if not path.exists() or path.stat().st_size == 0 or not any(read_samples(path)):
-            path.write_text(json.dumps(self._header) + "\n")
+        if not begun(path):
+            path.write_text(json.dumps(self._header | self._notes) + "\n")
         check_same_settings(read_header(path), self._header, path)
         self._file = path.open("r+b")
         self._end_last_line()
@@ -98,5 +109,6 @@ class CorpusWriter:
         self._file.close()
 
     def append(self, sample: Sample) -> None:
-        self._file.write(json.dumps(asdict(sample), separators=(",", ":")).encode() + b"\n")
+        record = {field.name: getattr(sample, field.name) for field in fields(Sample)}
+        self._file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
         self._file.flush()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,13 @@ def check_same_settings(found: dict[str, Any], wanted: dict[str, Any], path: Pat
                 f"{path} was begun with {name} = {found.get(name)}, not {value}. Repeat the "
                 "settings to resume it, or choose another --out."
             )
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Give a finished file its name. Not even a power cut leaves half of it under that name."""
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 @contextlib.contextmanager

@@ -1,104 +1,52 @@
 """`drafter generate`: the target answers the prompts of a file, or ones that it invents.
 
-A drafter is judged on the target's own text, so that is what it should learn from. The target
-writes a prompt when its chat template is cut off just where a user's message would begin.
+A drafter is judged on the target's own text, so that is what it should learn from.
 """
 
 import asyncio
+import contextlib
+import dataclasses
 import hashlib
 import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle.client import Client, for_each
-from sgl_eagle.console import progress
-from sgl_eagle.drafter.corpus import CorpusWriter, Sample, read_samples
-from sgl_eagle.drafter.formats import exclusive
+from sgl_eagle import check
+from sgl_eagle.client import Client, server_root
+from sgl_eagle.console import progress, say
+from sgl_eagle.drafter.author import Author as _Writer
+from sgl_eagle.drafter.collector import MISSING_REASONING, Collector, Job, Totals, trial
+from sgl_eagle.drafter.corpus import CorpusWriter, begun, read_header, read_samples
+from sgl_eagle.drafter.formats import check_same_settings, exclusive
+from sgl_eagle.drafter.sets import IdSet, SeenPrompts
 from sgl_eagle.drafter.settings import GenerateSettings
 from sgl_eagle.drafter.target import serve_target, target_model
+from sgl_eagle.drafter.template import Template as _Template
+from sgl_eagle.drafter.template import Unusable
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.launch.options import Options
-from sgl_eagle.prompts import Prompt, read_prompts
+from sgl_eagle.prompts import read_prompts
 
-PROMPT_TOKENS = 128
-PROMPT_ATTEMPTS = 50
-
-
-class _Template:
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
-            )
-            marker = "the user's words go here"
-            self.user_turn = self._encode(self._render(_from_user(marker)).partition(marker)[0])
-        except (OSError, ValueError) as error:
-            raise SglEagleError(f"cannot use the chat template in {folder}: {error}") from None
-
-    def _render(self, chat: Prompt) -> str:
-        return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def prompt(self, chat: Prompt) -> list[int]:
-        return self._encode(self._render(chat))
+CHECK_SECONDS = 120
+_ABOUT_REASONING = ("reasoning", "tags", "answers")
 
 
-def _from_user(message: str) -> Prompt:
-    return [{"role": "user", "content": message}]
+@dataclass(frozen=True)
+class Source:
+    """Whom to ask, and how. With no `url`, the target gets a server of its own."""
 
-
-def _digest(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-class _Writer:
-    """Has the target write one sample at a time."""
-
-    def __init__(self, client: Client, template: _Template, settings: GenerateSettings) -> None:
-        self._client = client
-        self._template = template
-        self._settings = settings
-        self.seen_prompts: set[int] = set()
-
-    async def _complete(self, ids: list[int], **sampling: Any) -> tuple[Any, bool]:
-        """The server's reply, and whether the length limit cut it."""
-        body = {"input_ids": ids, "sampling_params": sampling}
-        reply = await self._client.post("/generate", body)
-        return reply, reply["meta_info"]["finish_reason"]["type"] != "stop"
-
-    async def _invent_prompt(self, number: int) -> list[int]:
-        for attempt in range(PROMPT_ATTEMPTS):
-            # A prompt that runs into the limit is kept: writing another costs as much as an answer.
-            reply, _ = await self._complete(
-                self._template.user_turn,
-                max_new_tokens=PROMPT_TOKENS,
-                temperature=1.0,
-                top_p=0.95,
-                sampling_seed=_digest(self._settings.seed, number, attempt),
-            )
-            prompt = self._template.prompt(_from_user(reply["text"].strip()))
-            if reply["text"].strip() and _digest(prompt) not in self.seen_prompts:
-                self.seen_prompts.add(_digest(prompt))
-                return prompt
-        raise SglEagleError(f"the model wrote no new prompt in {PROMPT_ATTEMPTS} attempts")
-
-    async def write(self, number: int, given: Prompt | None) -> Sample:
-        prompt = self._template.prompt(given) if given else await self._invent_prompt(number)
-        reply, truncated = await self._complete(
-            prompt,
-            max_new_tokens=self._settings.max_tokens,
-            temperature=self._settings.temperature,
-            sampling_seed=_digest(self._settings.seed, number),
-        )
-        return Sample(number, prompt, reply["output_ids"], truncated)
+    url: str | None = None
+    served_model: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    allow_missing_reasoning: bool = False
 
 
 def _survey(prompts: Path) -> tuple[int, str]:
     """How many prompts there are, and their digest. A bad line stops the run before it starts."""
+    if prompts.exists() and not prompts.is_file():
+        raise SglEagleError(f"--prompts {prompts} must be a plain file, since it is read twice")
     count, whole = 0, hashlib.sha256()
     for prompt in read_prompts(prompts):
         count += 1
@@ -106,42 +54,146 @@ def _survey(prompts: Path) -> tuple[int, str]:
     return count, whole.hexdigest()[:16]
 
 
+class Backlog:
+    """What the corpus `out` holds, and what it lacks of its first `samples`."""
+
+    def __init__(self, out: Path, prompts: Path | None, samples: int) -> None:
+        self.prompts = prompts
+        available, self.digest = _survey(prompts) if prompts else (samples, None)
+        if available > samples:
+            say(f"{prompts} has {available:,} prompts, and --samples takes the first {samples:,}")
+        self.total = min(samples, available)
+        self.header = read_header(out) if begun(out) else {}
+        self.totals, self.finished, self._done = Totals(), 0, IdSet()
+        self.seen_prompts = None if prompts else SeenPrompts()
+        for sample in read_samples(out) if self.header else ():
+            self._done.add(sample.id)
+            self.totals.count(sample)
+            self.finished += sample.id < self.total
+            if self.seen_prompts:
+                self.seen_prompts.add(sample.prompt_ids)
+
+    def jobs(self) -> Iterator[Job]:
+        given = read_prompts(self.prompts) if self.prompts else itertools.repeat(None)
+        numbered = zip(range(self.total), given, strict=False)
+        return (job for job in numbered if job[0] not in self._done)
+
+
+@dataclass
+class _Run:
+    target: Options
+    source: Source
+    settings: GenerateSettings
+    out: Path
+    backlog: Backlog
+
+    def made_with(self) -> dict[str, Any]:
+        """Without --target, the model is known only once the server has named it."""
+        known = self.target.model or not self.source.url
+        return {
+            **({"model": target_model(self.target).name} if known else {}),
+            "max_tokens": self.settings.max_tokens,
+            "temperature": self.settings.temperature,
+            "seed": self.settings.seed,
+            "prompts": self.backlog.digest,
+            "chat_template_kwargs": self.source.template_kwargs or None,
+        }
+
+    async def _check(self, url: str) -> check.Report:
+        """Slow, rambling or badly streamed replies do not spoil a corpus, so they only warn."""
+        source = self.source
+        asking = check.Settings(
+            model=source.served_model,
+            template_kwargs=source.template_kwargs,
+            max_tokens=min(self.settings.max_tokens, check.Settings.max_tokens),
+            timeout=min(self.settings.timeout, CHECK_SECONDS),
+        )
+        report = await check.check_server(url, asking, self.target.api_key)
+        fatal = ("health", *(() if source.allow_missing_reasoning else _ABOUT_REASONING))
+        if failed := [name for name in report.failed if name in fatal]:
+            way_out = "" if "health" in failed else "\nTo go on anyway: --allow-missing-reasoning"
+            raise SglEagleError(f"the server failed its check:\n{report.as_text()}{way_out}")
+        for name in ("health", "reasoning"):
+            say(f"{name + ':':<12} {report.checks[name].detail}")
+        for name in report.failed:
+            say(f"{'warning:':<12} {report.checks[name].detail}. {report.checks[name].fix}")
+        return report
+
+    async def _rehearse(
+        self, writer: _Writer, template: _Template, must_reason: bool, named: bool
+    ) -> None:
+        """Go the whole way for one question, which shows how this server is to be asked."""
+        try:
+            question, sample = await trial(writer, must_reason)
+        except Unusable:
+            writer.extensions = False
+            question, sample = await trial(writer, must_reason)
+        how = "rebuilt from the text" if sample.rebuilt else "from the server"
+        say(f"{'token ids:':<12} {how}")
+        inventing = not self.backlog.prompts
+        if self.source.url and (named or inventing) and not sample.rebuilt:
+            size = len(template.tokenizer)
+            if max(sample.prompt_ids) >= size or question not in template.decode(sample.prompt_ids):
+                raise SglEagleError(
+                    f"the server's token ids are not those of {self.target.model}. "
+                    "Give the model that it serves as --target."
+                )
+        if inventing:
+            try:
+                await writer.invent(0, 0)
+            except Unusable as error:
+                raise SglEagleError(f"{error}\nIt cannot invent prompts: give --prompts.") from None
+
+    async def fill(self, url: str) -> None:
+        source, backlog, named = self.source, self.backlog, bool(self.target.model)
+        report = await self._check(url)
+        if source.url and not named:
+            self.target = dataclasses.replace(self.target, model=report.model)
+        thinks = bool(report.reasoning_fields)
+        if backlog.header.get("reasoning") and not thinks and not source.allow_missing_reasoning:
+            raise SglEagleError(MISSING_REASONING)
+        must_reason = thinks and not source.allow_missing_reasoning
+        trusted = "--trust-remote-code" in self.target.rest
+        template = _Template(target_model(self.target), trusted, source.template_kwargs)
+        async with Client(url, self.target.api_key, self.settings.timeout) as client:
+            writer = _Writer(client, template, self.settings, str(report.model))
+            writer.seen_prompts = backlog.seen_prompts
+            await self._rehearse(writer, template, must_reason, named)
+            with (
+                CorpusWriter(self.out, self.made_with(), {"reasoning": thinks}) as corpus,
+                progress("generate", backlog.total, backlog.finished) as bar,
+            ):
+                collector = Collector(writer, corpus.append, backlog.totals, must_reason)
+                await collector.run(backlog.jobs(), self.settings.concurrency, bar)
+
+
 def generate(
-    target: Options, out: Path, settings: GenerateSettings, prompts: Path | None = None
-) -> None:
+    target: Options,
+    out: Path,
+    settings: GenerateSettings,
+    prompts: Path | None = None,
+    source: Source | None = None,
+) -> Totals:
     """Bring the corpus `out` up to `settings.samples` samples, or to the end of `prompts`."""
-    if prompts and prompts.exists() and not prompts.is_file():
-        raise SglEagleError(f"--prompts {prompts} must be a plain file, since it is read twice")
-    available, digest = _survey(prompts) if prompts else (settings.samples, None)
-    total = min(settings.samples, available)
-    model = target_model(target)
-    template = _Template(model.fetch(weights=False), "--trust-remote-code" in target.rest)
-    made_with = {
-        "model": model.name,
-        "max_tokens": settings.max_tokens,
-        "temperature": settings.temperature,
-        "seed": settings.seed,
-        "prompts": digest,
-    }
-    with exclusive(out), CorpusWriter(out, made_with) as corpus:
-        done = {sample.id: _digest(sample.prompt_ids) for sample in read_samples(out)}
-        finished = sum(number < total for number in done)
-        if finished == total:
-            return
-        given = read_prompts(prompts) if prompts else itertools.repeat(None)
-        missing = (job for job in zip(range(total), given, strict=False) if job[0] not in done)
-
-        async def fill(client: Client) -> None:
-            writer = _Writer(client, template, settings)
-            writer.seen_prompts.update(done.values())
-            with progress("generate", total, finished) as bar:
-
-                async def add(job: tuple[int, Prompt | None]) -> None:
-                    corpus.append(await writer.write(*job))
-                    bar.update()
-
-                async with client:
-                    await for_each(missing, add, settings.concurrency)
-
-        with serve_target(target) as client:
-            asyncio.run(fill(client))
+    source = source or Source()
+    url = server_root(source.url) if source.url else None
+    if not url:  # Our own server does not come back once it is gone.
+        settings = dataclasses.replace(settings, retries=min(settings.retries, 2))
+    with exclusive(out), contextlib.ExitStack() as stack:
+        backlog = Backlog(out, prompts, settings.samples)
+        run, totals = _Run(target, source, settings, out, backlog), backlog.totals
+        if backlog.header:
+            check_same_settings(backlog.header, run.made_with(), out)
+        if backlog.finished == backlog.total:
+            return totals
+        try:
+            asyncio.run(run.fill(url or stack.enter_context(serve_target(target)).url))
+        except SglEagleError as error:
+            if not totals.written:
+                raise
+            raise SglEagleError(
+                f"{error}\n{out} keeps its {totals.samples:,} samples. Run this again to resume."
+            ) from None
+    if not totals.samples:
+        raise SglEagleError(f"none of the {backlog.total:,} prompts gave a sample")
+    return totals

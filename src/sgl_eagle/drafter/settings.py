@@ -15,6 +15,8 @@ class GenerateSettings:
     temperature: float = _flag(0.6, "the responses' temperature", least=0)
     seed: int = _flag(0, "another seed gives other text", least=0)
     concurrency: int = _flag(64, "requests in flight")
+    retries: int = _flag(8, "further attempts at a failed request, with back-off", least=0)
+    timeout: float = _flag(3600.0, "seconds for one request", least=0.001)
 
 
 @dataclass(frozen=True)

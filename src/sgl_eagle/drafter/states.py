@@ -9,6 +9,7 @@ A shard holds whole samples, end to end, one row per token:
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sgl_eagle.drafter.corpus import Sample
-from sgl_eagle.drafter.formats import check_same_settings, check_stamp, stamp
+from sgl_eagle.drafter.formats import check_same_settings, check_stamp, publish, stamp
 from sgl_eagle.errors import SglEagleError
 
 FORMAT = "sgl-eagle-states"
@@ -53,7 +54,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_entries(folder: Path) -> list[Entry]:
-    entries = []
+    return list(iter_entries(folder))
+
+
+def iter_entries(folder: Path) -> Iterator[Entry]:
     for shard in sorted(folder.glob("shard-*.safetensors")):
         try:
             with safe_open(shard, "pt") as tensors:
@@ -66,9 +70,16 @@ def read_entries(folder: Path) -> list[Entry]:
             ) from None
         start = 0
         for number, length, prompt_length in zip(*columns, strict=True):
-            entries.append(Entry(number, shard, start, length, prompt_length))
+            yield Entry(number, shard, start, length, prompt_length)
             start += length
-    return entries
+
+
+def check_folder(folder: Path, settings: dict[str, Any]) -> None:
+    """Refuse a folder that is neither new nor begun with these settings. Writes nothing."""
+    if (folder / "manifest.json").exists():
+        check_same_settings(read_manifest(folder), settings, folder)
+    elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise SglEagleError(f"{folder} holds other files. Choose an empty folder for --out.")
 
 
 class StatesWriter:
@@ -78,14 +89,11 @@ class StatesWriter:
         self._folder = folder
         self._pending: list[tuple[Sample, dict[str, Tensor]]] = []
         self._bytes = 0
-        manifest = stamp(FORMAT, VERSION, settings)
+        self._partial = folder / ".partial"
+        check_folder(folder, settings)
         if not (folder / "manifest.json").exists():
-            if any(not path.name.startswith(".") for path in folder.iterdir()):
-                raise SglEagleError(
-                    f"{folder} holds other files. Choose an empty folder for --out."
-                )
-            (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-        check_same_settings(read_manifest(folder), manifest, folder)
+            self._partial.write_text(json.dumps(stamp(FORMAT, VERSION, settings), indent=2) + "\n")
+            publish(self._partial, folder / "manifest.json")
 
     def add(self, sample: Sample, states: dict[str, Tensor]) -> None:
         self._pending.append((sample, states))
@@ -105,8 +113,13 @@ class StatesWriter:
             "lengths": torch.tensor([len(sample.token_ids) for sample in samples]),
             "prompt_lengths": torch.tensor([len(sample.prompt_ids) for sample in samples]),
         }
-        # A shard appears by one rename, under a name that no other shard's samples can give.
-        partial = self._folder / ".partial"
-        save_file(tensors, partial, metadata={"format": FORMAT, "version": str(VERSION)})
-        partial.replace(self._folder / f"shard-{min(s.id for s in samples):08d}.safetensors")
+        try:
+            save_file(tensors, self._partial, metadata={"format": FORMAT, "version": str(VERSION)})
+        except SafetensorError as error:  # It reports a full disk as its own error.
+            raise SglEagleError(f"cannot write {self._folder}: {error}") from None
+        # safetensors makes its files private. Whoever may read the manifest may read the shards.
+        self._partial.chmod((self._folder / "manifest.json").stat().st_mode & 0o666)
+        # No other shard's samples can give this name.
+        name = f"shard-{min(sample.id for sample in samples):08d}.safetensors"
+        publish(self._partial, self._folder / name)
         self._pending, self._bytes = [], 0

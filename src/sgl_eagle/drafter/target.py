@@ -1,4 +1,4 @@
-"""The target's server, as the drafter commands run it: private, with no drafter and a quiet log."""
+"""The target's server, as the drafter commands run it: private, and with a quiet log."""
 
 import contextlib
 import dataclasses
@@ -24,9 +24,11 @@ def free_port() -> int:
 def serve_target(
     options: Options, *flags: str, environment: Mapping[str, str] | None = None
 ) -> Iterator[Client]:
+    """It speculates only with a drafter that was given."""
     rest = ("--log-level=warning", *options.rest, *flags)
+    speculation = options.speculation if options.drafter else "off"
     private = dataclasses.replace(
-        options, speculation="off", host="127.0.0.1", port=free_port(), rest=rest
+        options, speculation=speculation, host="127.0.0.1", port=free_port(), rest=rest
     )
     _, server = prepare(private, environment)
     with server:
