@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from sgl_eagle.drafter import batches
 from sgl_eagle.drafter.corpus import CorpusWriter, Sample, read_samples
@@ -96,6 +97,19 @@ def test_states_come_back_by_sample_across_runs(tmp_path):
     entries[0].shard.write_bytes(entries[0].shard.read_bytes()[:-9])
     with pytest.raises(SglEagleError, match=r"shard-00000000\.safetensors is damaged"):
         read_entries(tmp_path)
+
+
+def test_states_of_version_1_open_and_grow(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": "sgl-eagle-states", "version": 1}')
+    columns = {"ids": [2], "lengths": [6], "prompt_lengths": [3], "tokens": SAMPLES[2].token_ids}
+    tensors = states(SAMPLES[2]) | {name: torch.tensor(v) for name, v in columns.items()}
+    save_file(tensors, tmp_path / "shard-00000002.safetensors")
+    writer = StatesWriter(tmp_path, {})
+    writer.add(SAMPLES[0], states(SAMPLES[0]))
+    writer.flush()
+    new, old = read_entries(tmp_path)
+    assert (new.id, old.id, old.length, old.prompt_length) == (0, 2, 6, 3)
+    assert torch.equal(old.read("layers"), tensors["layers"])
 
 
 def test_states_never_mix_into_another_folder(tmp_path):

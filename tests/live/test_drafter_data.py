@@ -1,0 +1,61 @@
+"""generate and extract with servers of their own, on a real model and across ranks."""
+
+import json
+
+import pytest
+import torch
+
+from sgl_eagle.drafter.corpus import CorpusWriter, Sample, read_samples
+from sgl_eagle.drafter.states import read_entries, read_manifest
+from sgl_eagle.launch.options import DEFAULT_MODEL
+from sgl_eagle.models import Model
+from support import tiny
+from support.reference import Reference
+from support.servers import sgl_eagle
+
+pytestmark = pytest.mark.full
+
+
+def drafter(*arguments):
+    result = sgl_eagle("drafter", *arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+    return json.loads(result.stdout)
+
+
+def assert_equal_transformers(states, reference, samples):
+    layers, entries = read_manifest(states)["layers"], read_entries(states)
+    assert sorted(entry.id for entry in entries) == sorted(samples)
+    for entry in entries:
+        assert entry.read("tokens").tolist() == samples[entry.id]
+        expected = reference.hidden_states(samples[entry.id], layers)
+        for name, rows in zip(("layers", "final"), expected, strict=True):
+            torch.testing.assert_close(entry.read(name).float(), rows, rtol=0.01, atol=0.01)
+
+
+def test_the_small_model_invents_a_corpus_whose_states_equal_transformers(tmp_path):
+    corpus, states = tmp_path / "corpus.jsonl", tmp_path / "states"
+    flags = ["--samples=4", "--max-tokens=24"]
+    assert drafter("generate", "--target", DEFAULT_MODEL, "--out", corpus, *flags)["samples"] == 4
+    samples = {sample.id: sample.token_ids for sample in read_samples(corpus)}
+    assert len({tuple(sample.prompt_ids) for sample in read_samples(corpus)}) == 4
+    # The system prompt is a shared prefix, which one request at a time would find in the cache.
+    assert len({tuple(tokens[:20]) for tokens in samples.values()}) == 1
+    flags = ["--chunked-prefill-size=32", "--concurrency=1", "--drafter=builtin"]
+    assert drafter("extract", corpus, "--out", states, *flags)["layers"] == [1, 14, 28]
+    assert_equal_transformers(states, Reference(Model(DEFAULT_MODEL).fetch()), samples)
+
+
+def test_kimis_architecture_on_two_ranks_resumes_and_fits_the_context(tmp_path):
+    target, corpus, states = tiny.deepseek(tmp_path)[0], tmp_path / "c", tmp_path / "states"
+    prompts = [[5] * 70 + prompt for prompt in tiny.prompts(5)] + [[6] * 190, [7] * 300]
+    with CorpusWriter(corpus, {"model": str(target)}) as writer:
+        for number, prompt in enumerate(prompts):
+            writer.append(Sample(number, prompt, tiny.LIVELY * 3, truncated=True))
+    # Stock SGLang would take these ids for inputs, in this family alone.
+    command = ["extract", corpus, "--out", states, "--layers=0,2,3", "--context-length=200"]
+    assert drafter(*command, "--samples=2")["samples"] == 2
+    totals = drafter(*command, "--tp-size=2", "--chunked-prefill-size=64")
+    assert (totals["samples"], totals["shortened"], totals["skipped"]) == (5, 1, 1)
+    samples = {s.id: s.token_ids[:194] for s in read_samples(corpus) if s.id < 6}
+    assert_equal_transformers(states, Reference(target), samples)
