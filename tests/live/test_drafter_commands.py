@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from sgl_eagle import client
 from sgl_eagle.cli.main import main
+from sgl_eagle.drafter.collector import DOUBTS_BEFORE_TRIAL
 from sgl_eagle.drafter.corpus import read_header, read_samples
 from sgl_eagle.drafter.network import Drafter
 from sgl_eagle.drafter.states import read_entries, read_manifest
@@ -180,8 +181,9 @@ def test_reasoning_that_goes_missing_midway_stops_the_run(tmp_path, work, server
     with gateway(server.url, edit=failing) as url:
         assert drafter(*answering(work, url, out), "--concurrency=4") == 1
     assert "reasoning has gone missing" in capsys.readouterr().err
-    assert len(by_id(out)) == 6  # The check had three of the ten good replies, and the trial one.
-    assert next(replies) < 40
+    # Four of the ten good replies were not samples, and a few bad ones can overtake the last.
+    assert 6 <= len(by_id(out)) < 6 + DOUBTS_BEFORE_TRIAL
+    assert next(replies) < len(QUESTIONS)
     assert drafter(*answering(work, server.url, out)) == 0
     assert by_id(out) == by_id(corpus)
 

@@ -63,7 +63,9 @@ def _layers(target: Options, depth: int, given: Sequence[int] | None) -> list[in
         else:
             drafter = Model(target.drafter, "drafter", target.drafter_revision, target.download_dir)
             folder = drafter.fetch()
-        return list(admit(folder, model, target.convention, eagle3=True).layers)
+        if not (layers := admit(folder, model, target.convention, eagle3=True).layers):
+            raise SglEagleError(f"cannot tell which layers {target.drafter} reads. Give --layers.")
+        return layers
     if given and (len(set(given)) < len(given) or not all(0 <= n < depth - 1 for n in given)):
         raise UsageError(f"--layers must be different numbers from 0 to {depth - 2}: {list(given)}")
     return sorted(given) if given else layers_to_capture(depth)

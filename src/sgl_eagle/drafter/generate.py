@@ -59,6 +59,7 @@ class Backlog:
 
     def __init__(self, out: Path, prompts: Path | None, samples: int) -> None:
         self.prompts = prompts
+        self.digest: str | None
         available, self.digest = _survey(prompts) if prompts else (samples, None)
         if available > samples:
             say(f"{prompts} has {available:,} prompts, and --samples takes the first {samples:,}")
