@@ -10,8 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from sgl_eagle.client import Client
-from sgl_eagle.drafter.generate import _Template, _Writer
+from sgl_eagle.drafter.author import Author
 from sgl_eagle.drafter.settings import GenerateSettings
+from sgl_eagle.drafter.template import Template
 from support import thinker
 from support.servers import launch, serve, sgl_eagle
 from support.templates import TEMPLATES
@@ -198,7 +199,7 @@ class TestWithNoFlag:
 
         async def sample():
             async with Client(server.url) as client:
-                writer = _Writer(client, _Template(model[0], False), GenerateSettings())
+                writer = Author(client, Template(model[0], False), GenerateSettings())
                 return await writer.write(0, [QUESTION])
 
         assert f"<think>{THOUGHT}</think>" in tokenizer.decode(asyncio.run(sample()).token_ids)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sgl_eagle.cli import training
+from sgl_eagle.cli import drafter_data, training
 from sgl_eagle.drafter.settings import GenerateSettings
 from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
-from sgl_eagle.launch.options import BUILTIN_DRAFTER, parse_options
+from sgl_eagle.launch.options import BUILTIN_DRAFTER
 from sgl_eagle.models import Model, read_config
 
 Settings = TypeVar("Settings", bound=GenerateSettings)
@@ -60,18 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     add_convention_flag(check)
 
     generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
-    generate.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
-    generate.add_argument(
-        "--prompts",
-        metavar="FILE",
-        type=Path,
-        help="answer these (default: the target invents some)",
-    )
+    drafter_data.add_generate_flags(generate)
     _add_settings(generate, GenerateSettings)
 
     extract = step("extract", "capture the target's hidden states", "their folder", _SERVER_FLAGS)
-    extract.add_argument("corpus", type=Path, help="the output of generate")
-    extract.add_argument("--target", metavar="MODEL", help=f"{_TARGET} (default: the corpus's)")
+    drafter_data.add_extract_flags(extract)
 
     training.add_steps(steps)
     return parser
@@ -101,18 +94,9 @@ def run(argv: Sequence[str]) -> int:
         return _check(arguments)
     if arguments.step in training.STEPS:
         return training.run(arguments)
-    target = dataclasses.replace(parse_options(rest), model=arguments.target)
-    out = arguments.out
     # The steps import torch, which --help and a usage error should not wait for.
     if arguments.step == "generate":
-        settings = _read_settings(arguments, GenerateSettings)
-        from sgl_eagle.drafter.generate import generate
-
-        generate(target, out, settings, arguments.prompts)
-        print(f"Wrote {out}. Next: sgl-eagle drafter extract {out} --out FOLDER")
-    elif arguments.step == "extract":
-        from sgl_eagle.drafter.extract import extract
-
-        extract(arguments.corpus, target, out)
-        print(f"Wrote {out}. Next: sgl-eagle drafter train {out} --out FOLDER")
+        drafter_data.run_generate(arguments, rest, _read_settings(arguments, GenerateSettings))
+    else:
+        drafter_data.run_extract(arguments, rest)
     return 0
