@@ -21,6 +21,7 @@ from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from sgl_eagle.drafter.checkpoint import drafter_config
+from sgl_eagle.drafter.drafts import Drafts
 from sgl_eagle.drafter.network import Drafter
 
 TEMPLATE = """
@@ -159,9 +160,13 @@ def train(folder, seed=0):
         ids, labels = _batch(rng, tokenizer, size=6)
         states = model.model(ids, output_hidden_states=True).hidden_states
         layers = torch.cat([states[layer + 1] for layer in _LAYERS], -1)
+        drafts = Drafts([ids.shape[1]] * len(ids), [0] * len(ids), ids.device)
+        # End to end, a sample's last token is followed by a prompt's first, which has no label.
+        following = labels.flatten().roll(-1)
+        rows = (each.flatten(0, 1)[None] for each in (layers, states[0]))
         return sum(
-            cross_entropy(model.lm_head(state[:, :-ahead]).transpose(1, 2), labels[:, ahead:])
-            for ahead, state in enumerate(drafter.unroll(layers, states[0], 3), 2)
+            cross_entropy(model.lm_head(state[0]), following[drafts.reads])
+            for state in drafter.unroll(*rows, 3, drafts)
         )
 
     _fit(drafter.parameters(), 60, 1e-2, drafter_loss)
