@@ -5,7 +5,6 @@ import shutil
 import sys
 import time
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -107,15 +106,17 @@ def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):
     assert "run the whole drafter" not in server.log
 
     # A request that arrives while the server is not drafting.
-    server.generate(prompts, 8, ignore_eos=True)
     server.flush()
-    reply = server.generate(prompts[0], 40, {"rid": "probe-late"}, ignore_eos=True)
-    assert reply["output_ids"] == tokens[50:90]
-    rounds = passes("probe-late")
-    primed = next(before for before, after in pairwise(rounds[1:]) if after["depth"])
-    expected = by_the_whole_drafter(tokens[: primed["length"]])
-    for part in ("cache", "draft"):
-        torch.testing.assert_close(primed[part], expected[part], rtol=1e-3, atol=1e-3)
+    streams = [server.stream([5, 6, 7 + n], 900, ignore_eos=True) for n in range(3)]
+    for stream in (*streams, *streams):
+        next(stream)
+    reply = server.generate(prompts[0], 8, {"rid": "probe-late"}, ignore_eos=True)
+    for stream in streams:
+        stream.close()
+    assert reply["output_ids"] == tokens[50:58]
+    last = passes("probe-late")[-1]
+    expected = by_the_whole_drafter(tokens[: last["length"]])
+    torch.testing.assert_close(last["cache"], expected["cache"], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.full

@@ -23,13 +23,21 @@ def test_the_whole_drafter_runs_once_before_a_request_is_drafted_again():
     assert rounds(schedule, ["a", "ab", "a", "a", "ab", "c"]) == [on, off, priming, on, off, on]
 
 
-def test_a_prefill_makes_no_draft_only_after_a_round_that_made_none():
+def test_a_prefill_makes_no_draft_only_if_the_next_round_would_not_use_it():
     schedule = Schedule(lambda _: (3, 1), threshold=1, kv_only=True)
-    assert not schedule.skip_first_draft()
+    assert not schedule.skip_first_draft(joins_others=False)
     rounds(schedule, ["ab"])
-    assert schedule.skip_first_draft()
+    assert not schedule.skip_first_draft(joins_others=False)
+    assert schedule.skip_first_draft(joins_others=True)
     assert rounds(schedule, ["c", "c"]) == [(0, False), (3, False)]
-    assert not schedule.skip_first_draft()
+    assert not schedule.skip_first_draft(joins_others=True)
+
+
+@pytest.mark.parametrize(("depth", "threshold"), [(0, None), (3, 0)])
+def test_a_server_that_stays_off_makes_no_draft_for_a_lone_request_either(depth, threshold):
+    schedule = Schedule(lambda _: (depth, 1), threshold, kv_only=True)
+    rounds(schedule, ["a"])
+    assert schedule.skip_first_draft(joins_others=False)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,7 +48,9 @@ def test_no_request_is_drafted_from_a_pass_that_made_no_draft(seed):
     for _ in range(200):
         has_draft = {name: value for name, value in has_draft.items() if rng.random() < 0.8}
         while not has_draft or rng.random() < 0.3:
-            has_draft[next(names)] = rng.random() < 0.5 or not schedule.skip_first_draft()
+            has_draft[next(names)] = rng.random() < 0.5 or not schedule.skip_first_draft(
+                rng.random() < 0.5
+            )
         round_ = schedule.next_round(list(has_draft), [100] * len(has_draft))
         assert round_.depth == 0 or all(has_draft.values())
         has_draft = dict.fromkeys(has_draft, not round_.kv_only)

@@ -6,6 +6,8 @@ drafter is right a quarter of the time, and every path through verify is taken.
 
 import json
 import random
+import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -148,3 +150,7 @@ def deepseek(folder):
     tensors = {f"{name}.weight": 0.15 * torch.randn(shape) for name, shape in matrices.items()}
     tensors |= {f"{name}.weight": torch.ones(width) for name, width in norms.items()}
     return target, _write_drafter(folder / "deepseek-drafter", drafter, tensors)
+
+
+if __name__ == "__main__":
+    print(*llama(Path(sys.argv[1])))

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -38,7 +38,7 @@ def _is_plain_text(batch: ScheduleBatch) -> bool:
 
 
 class CpuDraftWorker(DraftWorker):
-    skip_first_draft: Callable[[], bool] = staticmethod(lambda: False)
+    skip_first_draft: Callable[[], bool]
 
     @cached_property
     def _writes_directly(self) -> bool:
@@ -130,7 +130,18 @@ class CpuDraftWorker(DraftWorker):
 class CpuEagleWorker(EagleWorker):
     draft_worker_class = CpuDraftWorker
 
-    def init_cuda_graphs(self) -> None:
-        super().init_cuda_graphs()
-        if self._schedule is not None:
-            self.draft_worker.skip_first_draft = self._schedule.skip_first_draft
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._decoding: list[Req] = []
+        self.draft_worker.skip_first_draft = self._skip_first_draft
+
+    def _skip_first_draft(self) -> bool:
+        joins_others = not all(request.finished() for request in self._decoding)
+        return self._schedule is not None and self._schedule.skip_first_draft(joins_others)
+
+    def forward_batch_generation(
+        self, batch: ScheduleBatch, *args: Any, **kwargs: Any
+    ) -> GenerationBatchResult:
+        if batch.forward_mode.is_decode():
+            self._decoding = list(batch.reqs)
+        return super().forward_batch_generation(batch, *args, **kwargs)

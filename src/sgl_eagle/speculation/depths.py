@@ -71,10 +71,15 @@ class Schedule:
         self._unprimed: frozenset[str] = frozenset()
         self._arrived_unprimed = False
 
-    def skip_first_draft(self) -> bool:
-        """Whether a prefill may write only K and V, because the last round did."""
-        self._arrived_unprimed = bool(self._unprimed)
-        return self._arrived_unprimed
+    def skip_first_draft(self, joins_others: bool) -> bool:
+        """Whether a prefill may write only K and V, as the last round did and the next one would.
+
+        A threshold that held back a batch that has since ended says nothing of the next.
+        """
+        stays_off = joins_others or self._threshold == 0 or self._load is not None
+        skips = stays_off and bool(self._unprimed)
+        self._arrived_unprimed |= skips
+        return skips
 
     def next_round(self, requests: Sequence[str], lengths: Sequence[int]) -> Round:
         load = None
