@@ -83,6 +83,20 @@ def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(cost, chances, noise, t
         assert min(seconds.values()) / seconds[None] > 0.97, batch
 
 
+def test_a_burst_takes_the_shallower_of_two_depths_whose_rounds_tie():
+    def tie(batch, context, depth):
+        return tokens_per_round(GOOD, depth) * (1 if depth else 1.5)
+
+    simulation = Simulation(tie, noise=0.01)
+    seconds = Counter()
+    for _ in range(12):
+        texts = simulation.texts(16, GOOD, 128)
+        for fixed in (None, 1, 3):
+            seconds[fixed] += simulation.burst(texts, fixed)
+    assert seconds[1] < seconds[3] * 0.9
+    assert seconds[None] < (seconds[1] + seconds[3]) / 2
+
+
 def test_the_crossover_moves_with_the_context_length():
     simulation = Simulation(kimi)
     for context, drafts in [(300, True), (2 * LONG, False), (300, True)]:

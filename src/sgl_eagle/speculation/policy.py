@@ -41,6 +41,8 @@ class _Band:
 class AutoPolicy:
     def __init__(self, deepest: int) -> None:
         self._deepest = deepest
+        # Deeper drafts spread a burst's requests further apart.
+        self._spreads = np.sqrt(np.arange(deepest + 1))
         self._bands: dict[Load, _Band] = {}
         self._acceptance: dict[int, Acceptance] = {}  # by band of context
         self._rounds_since_decision = 0
@@ -69,12 +71,12 @@ class AutoPolicy:
     def decide(self, load: Load, drag: float = 0) -> tuple[int, int]:
         """A depth, and the rounds to keep it for unless the load changes.
 
-        `drag` is how much less this batch gains by drafting than its rounds do: see `bursts.py`.
+        `drag` is how much less this batch gains at depth 1 than its rounds do: see `bursts.py`.
         """
         band = self._band(load)
         self._settle_rounds()
         speed = self._acceptance[load.context].log_tokens() - band.costs.mean
-        speed[1:] -= drag
+        speed -= drag * self._spreads
         # Wrongly drafting is slower than no speculation, while wrongly resting only forgoes a gain.
         judged = speed - np.minimum(band.costs.doubt(0) / 2, CAUTION)
         best = int(judged.argmax())
@@ -105,7 +107,7 @@ class AutoPolicy:
         """The depth that is fastest if its doubts turn out well, or else the current one."""
         band, acceptance = self._bands[load], self._acceptance[load.context]
         tokens = acceptance.log_tokens(OPTIMISM)
-        tokens[1:] -= drag
+        tokens -= drag * self._spreads
         # A band with savings to spare looks further, or one bad measurement could stand for good.
         optimism = OPTIMISM * (2 if band.credit >= SAVINGS else 1)
         hope = tokens - band.costs.mean + optimism * band.costs.doubt(band.depth)
