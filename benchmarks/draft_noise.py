@@ -17,9 +17,9 @@ from typing import NamedTuple
 from sgl_eagle.bench.intervals import ratio_of_sums
 from sgl_eagle.bench.workload import choose_prompts
 from sgl_eagle.client import Client
-from sgl_eagle.drafter.target import free_port
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.launch.options import Options, parse_options
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 
 

@@ -21,8 +21,8 @@ import psutil
 
 from sgl_eagle.client import Client, RequestError
 from sgl_eagle.console import progress
-from sgl_eagle.drafter.target import free_port
 from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 
 TIGHT = (

@@ -7,8 +7,8 @@ import pytest
 from sgl_eagle.cli.main import main
 from sgl_eagle.drafter.check import check_drafter
 from sgl_eagle.drafter.handover import served_folder
-from sgl_eagle.drafter.target import free_port
 from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 from support.layouts import DECODER, OUTPUTS, TARGET, drafter, layer, weights, write
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from sgl_eagle.drafter import fit, resume
 from sgl_eagle.drafter.corpus import Sample
 from sgl_eagle.drafter.states import StatesWriter
-from sgl_eagle.drafter.target import free_port
+from sgl_eagle.launch.preflight import free_port
 from support import layouts, tiny
 from support.layout_cases import CASES
 from support.servers import COMMAND, environment

@@ -7,13 +7,12 @@ import pytest
 
 from sgl_eagle.cli import dry_run
 from sgl_eagle.cli.main import main
-from sgl_eagle.drafter.target import free_port
 from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import make_plan
-from sgl_eagle.launch.preflight import cautions
+from sgl_eagle.launch.preflight import cautions, free_port
 from sgl_eagle.launch.prepare import prepare
 from support.large_models import KNOWN_LINE, write_configs
 from support.servers import launch, sgl_eagle

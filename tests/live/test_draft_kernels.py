@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sgl_eagle.drafter.target import free_port
 from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 from support import layouts, tiny
 from support.servers import ENVIRONMENT, accepted

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from sgl_eagle.drafter.assembly import load_drafter
-from sgl_eagle.drafter.target import free_port
 from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 from support import layouts, tiny, training
 from support.layout_cases import CASES, Case

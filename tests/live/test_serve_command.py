@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from sgl_eagle.drafter.target import free_port
+from sgl_eagle.launch.preflight import free_port
 from support.servers import serve, sgl_eagle, survivors
 
 

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from sgl_eagle.drafter.formats import check_version
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.prompts import open_text
 
@@ -213,11 +214,7 @@ def load(folder: Path) -> Results:
             raise SglEagleError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise SglEagleError(f"{path} was not written by `sgl-eagle bench sweep`")
-    if data.get("version") not in range(1, VERSION + 1):
-        raise SglEagleError(
-            f"{path} has format version {data.get('version')!r}, and this release reads up to "
-            f"{VERSION}. Upgrade sgl-eagle."
-        )
+    check_version(data, path, VERSION)
     try:
         return Results.model_validate(data)
     except ValidationError as error:

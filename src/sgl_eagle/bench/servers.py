@@ -14,15 +14,15 @@ import psutil
 
 from sgl_eagle.bench.arms import STOCK
 from sgl_eagle.bench.results import Arm, Memory, Start
-from sgl_eagle.drafter.target import free_port, target_model
+from sgl_eagle.drafter.target import target_model
 from sgl_eagle.errors import ReportedError, SglEagleError, UsageError
-from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.hardware import GB, Hardware
 from sgl_eagle.launch.options import Options, parse_options
 from sgl_eagle.launch.plan import Plan, make_plan
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 from sgl_eagle.models import count_parameters
 
-GB = 10**9
 # On a CPU: Python, torch and SGLang in each process, and the default KV cache once it has filled.
 _CPU_SERVER = 3 * GB
 _CPU_RANK = 1 * GB

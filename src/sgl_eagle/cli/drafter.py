@@ -5,40 +5,34 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from sgl_eagle.cli import drafter_data, training
+from sgl_eagle.cli.values import MODEL_HELP
+from sgl_eagle.drafter.recipe import flag_name
 from sgl_eagle.drafter.settings import GenerateSettings
 from sgl_eagle.drafter.target_layers import add_convention_flag
 from sgl_eagle.errors import UsageError
 from sgl_eagle.launch.options import BUILTIN_DRAFTER
 from sgl_eagle.models import Model, read_config
 
-Settings = TypeVar("Settings", bound=GenerateSettings)
-
 _SERVER_FLAGS = "Any other flag, such as --tp-size, goes to the target's server."
-_TARGET = "a folder or a Hugging Face id"
 
 
-def _flag(field: dataclasses.Field[Any]) -> str:
-    return "--" + field.name.replace("_", "-")
-
-
-def _add_settings(parser: argparse.ArgumentParser, settings: type) -> None:
-    for field in dataclasses.fields(settings):
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    for field in dataclasses.fields(GenerateSettings):
         text = f"{field.metadata['help']} (default: {field.default})"
         parser.add_argument(
-            _flag(field), type=type(field.default), default=field.default, help=text
+            flag_name(field.name), type=type(field.default), default=field.default, help=text
         )
 
 
-def _read_settings(arguments: argparse.Namespace, settings: type[Settings]) -> Settings:
+def _read_settings(arguments: argparse.Namespace) -> GenerateSettings:
     values = {}
-    for field in dataclasses.fields(settings):
+    for field in dataclasses.fields(GenerateSettings):
         values[field.name] = value = getattr(arguments, field.name)
-        if not field.metadata["least"] <= value < float("inf"):
-            raise UsageError(f"{_flag(field)} must be at least {field.metadata['least']}: {value}")
-    return settings(**values)
+        if not (least := field.metadata["least"]) <= value < float("inf"):
+            raise UsageError(f"{flag_name(field.name)} must be at least {least}: {value}")
+    return GenerateSettings(**values)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,14 +48,14 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "check a drafter against a target, whose weights are not read"
     check = steps.add_parser("check", help=summary, description=summary, allow_abbrev=False)
-    check.add_argument("drafter", metavar="PATH", help=_TARGET)
-    check.add_argument("--target", metavar="MODEL", required=True, help=_TARGET)
+    check.add_argument("drafter", metavar="PATH", help=MODEL_HELP)
+    check.add_argument("--target", metavar="MODEL", required=True, help=MODEL_HELP)
     check.add_argument("--json", action="store_true", help="report as JSON")
     add_convention_flag(check)
 
     generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
     drafter_data.add_generate_flags(generate)
-    _add_settings(generate, GenerateSettings)
+    _add_settings(generate)
 
     extract = step("extract", "capture the target's hidden states", "their folder", _SERVER_FLAGS)
     drafter_data.add_extract_flags(extract)
@@ -96,7 +90,7 @@ def run(argv: Sequence[str]) -> int:
         return training.run(arguments)
     # The steps import torch, which --help and a usage error should not wait for.
     if arguments.step == "generate":
-        drafter_data.run_generate(arguments, rest, _read_settings(arguments, GenerateSettings))
+        drafter_data.run_generate(arguments, rest, _read_settings(arguments))
     else:
         drafter_data.run_extract(arguments, rest)
     return 0

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sgl_eagle.cli.values import MODEL_HELP
 from sgl_eagle.drafter.settings import GenerateSettings
 from sgl_eagle.errors import UsageError
 from sgl_eagle.launch.options import Options, parse_options
-
-_TARGET = "a folder or a Hugging Face id"
 
 
 def _count(text: str) -> int:
@@ -39,7 +38,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--target", metavar="MODEL", help=f"{_TARGET} (default: the model at --url)")
+    add("--target", metavar="MODEL", help=f"{MODEL_HELP} (default: the model at --url)")
     add("--url", help="ask this OpenAI-compatible server, and start none")
     add("--model", metavar="NAME", help="the model to ask at --url, if there are several")
     add("--api-key", metavar="KEY", help="the key for --url (default: $SGL_EAGLE_API_KEY)")
@@ -62,7 +61,7 @@ def add_generate_flags(parser: argparse.ArgumentParser) -> None:
 def add_extract_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=Path, help="the output of generate")
-    add("--target", metavar="MODEL", help=f"{_TARGET} (default: the corpus's)")
+    add("--target", metavar="MODEL", help=f"{MODEL_HELP} (default: the corpus's)")
     add("--layers", metavar="A,B,C", type=_numbers, help="capture these layers' outputs, from 0")
     add("--drafter", metavar="PATH", help="capture the layers that this drafter reads")
     add("--samples", metavar="N", type=_count, help="take only the corpus's first N")

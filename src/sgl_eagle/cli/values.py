@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+MODEL_HELP = "a folder or a Hugging Face id"
+
 
 def number(kind: type, least: float, most: float) -> Callable[[str], Any]:
     def parse(text: str) -> Any:

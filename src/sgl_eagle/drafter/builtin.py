@@ -9,16 +9,15 @@ first use, into an ordinary checkpoint in the cache. To ship a newly trained dra
 import hashlib
 import json
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from sgl_eagle.drafter.vocabulary import HEAD
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.models import read_config, tensor_shapes
-from sgl_eagle.patching.cache import cache_dir
+from sgl_eagle.patching.cache import cache_dir, filling
 
 SHIPPED = Path(__file__).with_name("smollm2_135m")
-HEAD = "lm_head.weight"
 
 
 def _fingerprint(head: Any) -> str:
@@ -61,17 +60,8 @@ def builtin_drafter(target: Path) -> Path:
         config = json.loads((SHIPPED / "config.json").read_text())
         tensors = load_file(SHIPPED / WEIGHTS)
         tensors[HEAD] = _cut_head(target, tensors["d2t"], config)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Servers that start together each write their own copy, then rename it into place.
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                write_checkpoint(Path(scratch), config, tensors)
-                for file in Path(scratch).iterdir():
-                    file.replace(folder / file.name)
-        except OSError as error:
-            raise SglEagleError(
-                f"cannot write {folder}: {error}. Set SGL_EAGLE_CACHE to a writable folder."
-            ) from None
+        with filling(folder) as scratch:
+            write_checkpoint(scratch, config, tensors)
     return folder
 
 

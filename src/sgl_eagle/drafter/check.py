@@ -18,7 +18,7 @@ from sgl_eagle.drafter.weights import read_weights
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.models import read_config
 
-# The newest `sgl_eagle_version` that this release reads.
+# The `sgl_eagle_version` that this release writes, and the newest that it reads.
 VERSION = 1
 # In a folder that `serve` made for SGLang, the link to the drafter that it stands for.
 SOURCE_LINK = ".source"

@@ -9,11 +9,11 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from sgl_eagle.drafter.check import VERSION
 from sgl_eagle.drafter.vocabulary import HEAD
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.models import Model, read_config, tensor_shapes
 
-VERSION = 1
 WEIGHTS = "model.safetensors"
 TARGET_EMBEDDING, TARGET_NORM = "model.embed_tokens.weight", "model.norm.weight"
 

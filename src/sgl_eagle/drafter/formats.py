@@ -16,6 +16,14 @@ def stamp(name: str, version: int, settings: dict[str, Any]) -> dict[str, Any]:
     return {"format": name, "version": version, **settings}
 
 
+def check_version(header: dict[str, Any], path: Path, newest: int) -> None:
+    if header.get("version") not in range(1, newest + 1):
+        raise SglEagleError(
+            f"{path} has format version {header.get('version')!r}, and this release reads up to "
+            f"{newest}. Upgrade sgl-eagle."
+        )
+
+
 def check_stamp(text: bytes, path: Path, name: str, version: int, made_by: str) -> dict[str, Any]:
     """The JSON header `text` of `path`, if it is of this format and no newer than we read."""
     try:
@@ -27,11 +35,7 @@ def check_stamp(text: bytes, path: Path, name: str, version: int, made_by: str) 
             f"{path} was not written by `sgl-eagle drafter {made_by}`: expected a UTF-8 JSON "
             f'header with "format": "{name}"'
         )
-    if header.get("version") not in range(1, version + 1):
-        raise SglEagleError(
-            f"{path} has format version {header.get('version')!r}, and this release reads up to "
-            f"{version}. Upgrade sgl-eagle."
-        )
+    check_version(header, path, version)
     return header
 
 

@@ -6,7 +6,7 @@ the cache that holds the translated config and links to the weights.
 
 import hashlib
 import json
-import tempfile
+import os
 from pathlib import Path
 
 from sgl_eagle.console import say
@@ -15,7 +15,7 @@ from sgl_eagle.drafter.findings import Report
 from sgl_eagle.drafter.weights import weight_files
 from sgl_eagle.errors import SglEagleError
 from sgl_eagle.models import Model, read_config
-from sgl_eagle.patching.cache import cache_dir
+from sgl_eagle.patching.cache import cache_dir, filling
 
 
 def _reads_right(report: Report) -> bool:
@@ -35,20 +35,11 @@ def served_folder(report: Report) -> Path:
     config = json.dumps(report.config, indent=2) + "\n"
     key = hashlib.sha256(f"{config}{links}".encode()).hexdigest()[:16]
     folder = cache_dir() / "drafters" / key
-    try:
-        if not all((folder / name).exists() for name in (*links, "config.json")):
-            folder.mkdir(parents=True, exist_ok=True)
-            # Servers that start together each write their own copy, then rename it into place.
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                for name, file in links.items():
-                    Path(scratch, name).symlink_to(file)
-                Path(scratch, "config.json").write_text(config)
-                for name in (*links, "config.json"):
-                    Path(scratch, name).replace(folder / name)
-    except OSError as error:
-        raise SglEagleError(
-            f"cannot write {folder}: {error}. Set SGL_EAGLE_CACHE to a writable folder."
-        ) from None
+    if not all(os.path.exists(folder / name) for name in (*links, "config.json")):  # noqa: PTH110
+        with filling(folder) as scratch:
+            for name, file in links.items():
+                (scratch / name).symlink_to(file)
+            (scratch / "config.json").write_text(config)
     return folder
 
 

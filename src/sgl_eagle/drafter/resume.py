@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sgl_eagle.drafter.formats import stamp
+from sgl_eagle.drafter.formats import check_version, stamp
 from sgl_eagle.drafter.recipe import flag_name
 from sgl_eagle.errors import SglEagleError
 
@@ -52,11 +52,7 @@ def read_state(out: Path, run: dict[str, Any]) -> dict[str, Any] | None:
             f"{file} is damaged, or not from `sgl-eagle drafter train`. To go on from the weights "
             f"beside it, pass --init {file.parent} and another --out."
         )
-    if state.get("version") not in range(1, VERSION + 1):
-        raise SglEagleError(
-            f"{file} has format version {state.get('version')!r}, and this release reads up to "
-            f"{VERSION}. Upgrade sgl-eagle."
-        )
+    check_version(state, file, VERSION)
     _check_same(state["run"], run, out)
     return state
 

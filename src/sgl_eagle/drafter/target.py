@@ -2,22 +2,17 @@
 
 import contextlib
 import dataclasses
-import socket
 from collections.abc import Iterator, Mapping
 
 from sgl_eagle.client import Client
 from sgl_eagle.launch.options import DEFAULT_MODEL, Options
+from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 from sgl_eagle.models import Model
 
 
 def target_model(options: Options) -> Model:
     return Model(options.model or DEFAULT_MODEL, "model", options.revision, options.download_dir)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

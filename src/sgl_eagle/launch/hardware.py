@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pynvml
 
+GB = 10**9
+
 
 @dataclass(frozen=True)
 class Gpu:

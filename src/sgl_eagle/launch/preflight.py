@@ -8,16 +8,20 @@ import socket
 from pathlib import Path
 
 from sgl_eagle.errors import SglEagleError, UsageError
-from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.hardware import GB, Hardware
 from sgl_eagle.launch.options import given
 from sgl_eagle.launch.plan import Plan
 from sgl_eagle.models import count_parameters
 
-GB = 10**9
 # Python, torch and SGLang in the HTTP server, the detokenizer and one scheduler; each further rank
 # adds a scheduler. With the smallest useful KV cache.
 _CPU_OVERHEAD = 2 * GB
 _CPU_RANK_OVERHEAD = 1 * GB
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def check_port(host: str, port: int) -> None:

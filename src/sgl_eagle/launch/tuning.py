@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.hardware import GB, Hardware
 from sgl_eagle.launch.nodes import node_name
 from sgl_eagle.launch.options import Options, given
 from sgl_eagle.launch.profiles import BACKEND_FLAGS, FAMILIES, LAYOUT, LAYOUT_FLAGS, RULES, Rule
 from sgl_eagle.launch.traits import Traits
 
-GB = 10**9
 # Shares of a GPU's memory. SGLang gives weights and KV cache about 0.85 together.
 _TOO_FULL, _ROOMY = 0.85, 0.75
 _TRTLLM_HEAD_SIZES = (64, 128, 256)

@@ -40,6 +40,24 @@ def entries(folder: str) -> list[Path]:
 
 
 @contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Lend a scratch folder, then rename its files into `folder`, with the config last.
+
+    Servers that start together each write their own copy, and none sees half a file.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            yield Path(scratch)
+            for file in sorted(Path(scratch).iterdir(), key=lambda f: f.name == "config.json"):
+                file.replace(folder / file.name)
+    except OSError as error:
+        raise CacheError(
+            f"cannot write {folder}: {error}. Set SGL_EAGLE_CACHE to a writable folder."
+        ) from None
+
+
+@contextmanager
 def staging() -> Iterator[Path]:
     """Lock the cache and lend an empty folder on its file system, from which to rename results."""
     import filelock  # Slow to import, and a cached start takes no lock.
