@@ -7,7 +7,7 @@ EVENTS = "srt/entrypoints/openai/sse_utils.py"
 
 PATCH = Patch(
     purpose="Send `reasoning` beside `reasoning_content`, and accept either",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         *(
@@ -30,10 +30,23 @@ PATCH = Patch(
         ),
         AddArgument(file=EVENTS, anchor="StreamDelta(...)", code="reasoning=reasoning_content"),
         ReplaceExpression(
+            versions=">=1",
             file=PROTOCOL,
             scope="ChatCompletionMessageGenericParam._reasoning_alias",
             anchor='data.get("reasoning_content") is None',
             code='data.get("reasoning_content") in (None, "")',
+        ),
+        Append(
+            versions="<1",
+            file=PROTOCOL,
+            scope="ChatCompletionMessageGenericParam",
+            code="""
+                reasoning: Any = Field(default=None, exclude=True)
+
+                def model_post_init(self, _context):
+                    if self.role == "assistant" and isinstance(self.reasoning, str):
+                        self.reasoning_content = self.reasoning_content or self.reasoning
+            """,
         ),
     ),
 )

@@ -4,7 +4,7 @@ from sgl_eagle.patching import Append, InsertBefore, Patch, ReplaceExpression
 
 PATCH = Patch(
     purpose="Add --speculative-disable-batch-threshold and the --eagle-* flags",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream's --speculative-adaptive needs a table written by hand",
     edits=(
         Append(

@@ -4,7 +4,7 @@ from sgl_eagle.patching import Patch, ReplaceExpression, ReplaceStatement
 
 PATCH = Patch(
     purpose="Run --tp-size N on any CPU",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         ReplaceStatement(
@@ -16,16 +16,16 @@ PATCH = Patch(
             file="srt/distributed/bootstrap.py",
             anchor="_init_cpu_threads_env(...)",
             code="""
-                from sgl_eagle.cpu.ranks import private_rendezvous, share_cores
+                from sgl_eagle.cpu.ranks import keep_rendezvous_private, share_cores
 
                 share_cores()
-                dist_init_method = private_rendezvous(dist_init_method)
+                keep_rendezvous_private(dist_init_method)
             """,
         ),
         # No rank is bound to a NUMA node, so memory is not split by them, and lscpu is not needed.
-        ReplaceExpression(
-            file="srt/utils/device.py", anchor="len(get_cpu_ids_by_node()) or 1", code="1", count=2
-        ),
+        *ReplaceExpression(
+            file="srt/utils/device.py", anchor="len(get_cpu_ids_by_node())", code="1", count=2
+        ).before("1", file="srt/utils/common.py"),
         ReplaceExpression(
             file="srt/distributed/parallel_state.py",
             scope="GroupCoordinator.__init__",

@@ -9,7 +9,7 @@ DRAFT_BACKENDS = "srt/speculative/draft_utils.py"
 
 PATCH = Patch(
     purpose="Batched CPU attention for prefill, decode, draft and verify",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         Prepend(

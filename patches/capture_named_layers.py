@@ -7,7 +7,7 @@ from sgl_eagle.patching import InsertAfter, Patch, ReplaceExpression
 
 PATCH = Patch(
     purpose="Capture the same layers for a drafter in every family of target",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         InsertAfter(

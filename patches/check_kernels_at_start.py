@@ -7,7 +7,7 @@ from sgl_eagle.patching import InsertAfter, Patch
 
 PATCH = Patch(
     purpose="Compare the Triton kernels with their references at start, and else use torch",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="specific to sgl-eagle",
     edits=(
         InsertAfter(

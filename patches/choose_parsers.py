@@ -6,7 +6,7 @@ DETECTION = "srt/parser/template_detection.py"
 
 PATCH = Patch(
     purpose="Choose the reasoning and tool-call parsers from the chat template, unless told `none`",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream's `auto` is opt-in and never renders the template",
     edits=(
         *(

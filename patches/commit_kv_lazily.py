@@ -4,7 +4,7 @@ from sgl_eagle.patching import Patch, Prepend
 
 PATCH = Patch(
     purpose="On a CPU, let the KV cache take memory only as it fills",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         Prepend(

@@ -10,16 +10,16 @@ FIELD = "spec_num_proposed_drafts: Optional[List[int]] = None"
 
 PATCH = Patch(
     purpose="Report the drafts that were really proposed for each request",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
-        InsertAfter(
+        *InsertAfter(
             file="srt/managers/req.py",
             scope="Req.__init__",
             anchor="self.spec_verify_ct = 0",
             code="self.spec_num_proposed_drafts = 0",
-        ),
-        InsertAfter(
+        ).before("1", file="srt/managers/schedule_batch.py"),
+        *InsertAfter(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="_record_spec_verify(...)",
             code="""
@@ -27,7 +27,7 @@ PATCH = Patch(
                 req.spec_num_proposed_drafts += width - 1
             """,
             count=2,
-        ),
+        ).before("1", anchor="req.spec_verify_ct += 1", count=1),
         InsertAfter(
             file=STREAMER,
             anchor="spec_verify_ct: list = field(default_factory=list)",
@@ -44,6 +44,7 @@ PATCH = Patch(
             code="spec_num_proposed_drafts=self.spec_num_proposed_drafts",
         ),
         InsertAfter(
+            versions=">=1",
             file=STREAMER,
             anchor="populate_spec_info(...)",
             code="""
@@ -59,7 +60,7 @@ PATCH = Patch(
             anchor="BatchStrOutput(...)",
             code="spec_num_proposed_drafts=recv_obj.spec_num_proposed_drafts",
         ),
-        InsertAfter(
+        *InsertAfter(
             file="srt/managers/tokenizer_manager.py",
             anchor="populate_spec_info(...)",
             code="""
@@ -67,6 +68,25 @@ PATCH = Patch(
 
                 correct_proposed_drafts(meta_info, row("spec_num_proposed_drafts"))
             """,
+        ).before(
+            "1",
+            anchor='meta_info["spec_verify_ct"] = recv_obj.spec_verify_ct[i]',
+            code="""
+                from sgl_eagle.speculation.metrics import correct_proposed_drafts
+
+                correct_proposed_drafts(meta_info, recv_obj.spec_num_proposed_drafts[i])
+            """,
+        ),
+        # With several tokenizer workers, 0.5.23 splits a batch's output field by field.
+        *(
+            AddArgument(
+                versions="<1",
+                file="srt/managers/multi_tokenizer_mixin.py",
+                anchor=f"{output}(...)",
+                code="spec_num_proposed_drafts="
+                '_extract_field_by_index(output, "spec_num_proposed_drafts", i)',
+            )
+            for output in ("BatchTokenIDOutput", "BatchStrOutput")
         ),
     ),
 )

@@ -7,7 +7,7 @@ from sgl_eagle.patching import InsertBefore, Patch
 
 PATCH = Patch(
     purpose="Let a drafter follow the target past its own max_position_embeddings",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream needs a variable that lifts the target's limit too",
     edits=(
         InsertBefore(

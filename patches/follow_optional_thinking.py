@@ -7,7 +7,7 @@ RESULTS = "srt/managers/scheduler_components/batch_result_processor.py"
 
 PATCH = Patch(
     purpose="Count reasoning tokens and apply grammars by whether the model did start thinking",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream does each for one other model",
     edits=(
         *(
@@ -18,7 +18,7 @@ PATCH = Patch(
             )
             for handler in ("serving_chat", "serving_responses")
         ),
-        InsertAfter(
+        *InsertAfter(
             file="srt/managers/req.py",
             scope="Req.__init__",
             anchor="self.reasoning_tokens = 0",
@@ -26,7 +26,7 @@ PATCH = Patch(
                 self.reasoning_read = 0
                 self.reasoning_opening = ""
             """,
-        ),
+        ).before("1", file="srt/managers/schedule_batch.py"),
         Prepend(
             file=RESULTS,
             code="from sgl_eagle.reasoning.scheduling import count_reasoning, opening_tag",
@@ -40,6 +40,7 @@ PATCH = Patch(
             """,
         ),
         InsertBefore(
+            versions=">=1",
             file="srt/constrained/grammar_manager.py",
             scope="GrammarManager._apply_request_reasoning_config",
             anchor="thinking_budget = ...",

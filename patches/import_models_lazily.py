@@ -4,7 +4,7 @@ from sgl_eagle.patching import Patch, ReplaceStatement
 
 PATCH = Patch(
     purpose="On a CPU, import only the model that is served",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream defers only beside an external model package",
     edits=(
         ReplaceStatement(

@@ -4,7 +4,7 @@ from sgl_eagle.patching import Patch, Prepend, ReplaceExpression
 
 PATCH = Patch(
     purpose="Keep the default --max-running-requests when EAGLE is on",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         Prepend(

@@ -15,7 +15,7 @@ RENAME = """
 
 PATCH = Patch(
     purpose="Run the EAGLE-3 variants that speculators and SpecForge train",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         Prepend(file=LLAMA, scope="LlamaForCausalLMEagle3.load_weights", code=RENAME),

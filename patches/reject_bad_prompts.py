@@ -4,7 +4,7 @@ from sgl_eagle.patching import Patch, Prepend
 
 PATCH = Patch(
     purpose="Answer 400 to an empty prompt or an unknown token id",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         # Media placeholders lie outside the vocabulary, and a session's turn may add no token.
@@ -17,6 +17,15 @@ PATCH = Patch(
 
                     if input_ids or not getattr(obj, "session_params", None):
                         check_prompt(input_ids, self.model_config.token_id_vocab_size)
+            """,
+        ),
+        Prepend(
+            versions="<1",
+            file="srt/managers/tokenizer_manager.py",
+            scope="TokenizerManager._validate_one_request",
+            code="""
+                has_media_elsewhere = getattr(obj, "need_wait_for_mm_inputs", False)
+                is_multimodal = obj.contains_mm_input() or has_media_elsewhere
             """,
         ),
     ),

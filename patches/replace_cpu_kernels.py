@@ -4,7 +4,7 @@ from sgl_eagle.patching import Patch, ReplaceExpression, ReplaceStatement, SwapI
 
 PATCH = Patch(
     purpose="Replace the ops that a CPU lacks, for KV slots and draft trees",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         SwapImport(

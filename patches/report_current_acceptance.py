@@ -7,7 +7,7 @@ STATE = "srt/managers/scheduler_components/internal_state.py"
 
 PATCH = Patch(
     purpose="Keep acceptance in /metrics and /server_info current, and count rounds",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         InsertAfter(

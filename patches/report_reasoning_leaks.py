@@ -8,7 +8,7 @@ STREAM = "OpenAIServingChat._generate_stream_content"
 
 PATCH = Patch(
     purpose="Warn once, and count, when thinking reaches `content`",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         *(
@@ -26,12 +26,12 @@ PATCH = Patch(
             code="self._reasoning.watch(request, idx, reasoning_text, text)",
         ),
         Prepend(file=CHAT, scope=STREAM, code="reasoning_text = None"),
-        InsertBefore(
+        *InsertBefore(
             file=CHAT,
             scope=STREAM,
             anchor="if tool_call_parsing_active is None: ...",
             code="self._reasoning.watch(request, index, reasoning_text, delta)",
-        ),
+        ).before("1", anchor="if self._tool_call_parsing_active(request) and ...: ..."),
         InsertBefore(
             file=RESPONSES,
             scope="OpenAIServingResponses._parse_text_output",

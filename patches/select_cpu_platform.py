@@ -1,10 +1,10 @@
 """With no accelerator SGLang has no platform and cannot start. Give it the CPU."""
 
-from sgl_eagle.patching import InsertAfter, Patch, ReplaceStatement
+from sgl_eagle.patching import InsertAfter, Patch, Prepend, ReplaceStatement
 
 PATCH = Patch(
     purpose="Use the CPU when there is no accelerator, with settings that suit it",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream's CPU build needs Intel AMX kernels",
     edits=(
         ReplaceStatement(
@@ -12,6 +12,16 @@ PATCH = Patch(
             scope="_resolve_platform",
             anchor="return SRTPlatform()",
             code="return CpuSRTPlatform()",
+        ),
+        # 0.5.23 asks an environment variable, not the platform.
+        Prepend(
+            versions="<1",
+            file="srt/utils/common.py",
+            scope="is_cpu",
+            code="""
+                if current_platform.is_cpu():
+                    return True
+            """,
         ),
         InsertAfter(
             file="srt/arg_groups/pipeline.py",

@@ -16,7 +16,7 @@ WORKER = "srt/speculative/eagle_worker_v2.py"
 
 PATCH = Patch(
     purpose="Run sgl-eagle's worker for EAGLE and EAGLE-3, unless --eagle-worker is stock",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="specific to sgl-eagle",
     edits=(
         InsertBefore(

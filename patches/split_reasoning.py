@@ -14,7 +14,7 @@ RESPONSES = "srt/entrypoints/openai/serving_responses.py"
 
 PATCH = Patch(
     purpose="Split reasoning from where the prompt leaves off, the same streamed and whole",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream reads the prompt for Qwen4 only",
     edits=(
         *(
@@ -34,14 +34,15 @@ PATCH = Patch(
                 self._reasoning = Reasoning(self)
             """,
         ),
-        InsertBefore(
+        *InsertBefore(
             file=CHAT,
             scope="OpenAIServingChat._process_messages",
             anchor="prompt_opens_reasoning = False",
             code="thinking_mode = self._reasoning.read_prompt(request, result, thinking_mode)",
-        ),
-        # GLM's tool-call grammar reads the switch for itself.
+        ).before("1", anchor="result.tool_call_constraint = tool_call_constraint"),
+        # GLM's tool-call grammar reads the switch for itself. 0.5.23 builds it before the prompt.
         InsertAfter(
+            versions=">=1",
             file=CHAT,
             scope="OpenAIServingChat._process_messages",
             anchor="enable_thinking = ...",

@@ -1,13 +1,13 @@
 """In SGLang, a stop string later in an accepted run can beat an earlier stop or end token."""
 
-from sgl_eagle.patching import InsertBefore, Patch
+from sgl_eagle.patching import InsertBefore, Patch, ReplaceExpression
 
 PATCH = Patch(
     purpose="Stop a speculating request where plain decoding would stop",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
-        InsertBefore(
+        *InsertBefore(
             file="srt/managers/req.py",
             scope="Req.update_finish_state",
             anchor="if self._check_str_based_finish(new_accepted_len): ...",
@@ -19,6 +19,13 @@ PATCH = Patch(
 
                     return finish_token_by_token(self, new_accepted_len)
             """,
+        ).before("1", file="srt/managers/schedule_batch.py"),
+        # 0.5.23 counts the rest of the run as reasoning.
+        ReplaceExpression(
+            versions="<1",
+            file="srt/managers/scheduler_components/output_streamer.py",
+            anchor="req.reasoning_tokens",
+            code="min(req.reasoning_tokens, len(req.output_ids_through_stop))",
         ),
     ),
 )

@@ -7,7 +7,7 @@ from sgl_eagle.patching import Patch, ReplaceExpression
 
 PATCH = Patch(
     purpose="Stream one logprob entry per token, as the whole response has",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream sends them only when a parser is active",
     edits=(
         ReplaceExpression(

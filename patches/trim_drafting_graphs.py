@@ -17,7 +17,7 @@ def _trim(file: str, scope: str, anchor: str) -> InsertAfter:
 
 PATCH = Patch(
     purpose="Capture no drafting graphs for batches above the threshold",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
         _trim(

@@ -25,7 +25,7 @@ FUSE = f"""
 
 PATCH = Patch(
     purpose="Write only an EAGLE-3 drafter's K and V in prefill and in undrafted rounds",
-    versions="==1.0.1",
+    versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream has such a pass for the prefill of DSA drafters",
     edits=(
         Append(file=WORKER, scope="EagleDraftWorker", code="kv_only = False"),
@@ -61,9 +61,9 @@ PATCH = Patch(
             anchor="attn_out = self.self_attn(...)",
             code=f"""
                 if {ASKED}:
-                    self.self_attn.forward_kv_only(
-                        positions=positions, hidden_states=attn_input, forward_batch=forward_batch
-                    )
+                    from sgl_eagle.speculation.kv_only import store_latent
+
+                    store_latent(self.self_attn, positions, attn_input, forward_batch)
                     return residual, None
             """,
         ),

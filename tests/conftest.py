@@ -1,6 +1,11 @@
+import shutil
 import signal
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from support import older
 
 
 def pytest_configure():
@@ -14,3 +19,21 @@ def tiny_llama(tmp_path_factory):
     from support import tiny
 
     return tiny.llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A copy to build in, as building leaves files behind."""
+    copy = tmp_path_factory.mktemp("package") / "checkout"
+    junk = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    return shutil.copytree(Path(__file__).parents[1], copy, ignore=junk)
+
+
+@pytest.fixture(scope="session")
+def older_sglang(tmp_path_factory, checkout):
+    venv = tmp_path_factory.mktemp("older")
+    try:
+        before, after = older.install(venv, checkout)
+        yield SimpleNamespace(command=venv / "bin/sgl-eagle", before=before, after=after)
+    finally:
+        shutil.rmtree(venv)  # It takes several gigabytes.

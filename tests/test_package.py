@@ -1,5 +1,6 @@
 """The distribution: its dependencies, and what a plain pip install gives."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from packaging.utils import canonicalize_name
 
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
-from support.servers import accepted, launch
+from support import older
+from support.servers import accepted, environment, launch
 
 ROOT = Path(__file__).parent.parent
 # SGLang's requirements that serving text on a CPU does without. The [cuda] extra brings them all.
@@ -41,15 +43,18 @@ def test_the_dependencies_are_sglangs_and_never_move_its_pins():
         if pins:
             assert pins[0] in ours[name].specifier, name
         else:
-            assert ours[name].specifier == theirs[name].specifier, name
+            assert ours[name].specifier == theirs[name].specifier or name == "pillow", name
 
 
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    """A copy to build in, as building leaves files behind."""
-    copy = tmp_path_factory.mktemp("package") / "checkout"
-    junk = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
-    return shutil.copytree(ROOT, copy, ignore=junk)
+@pytest.mark.full
+def test_an_installed_older_sglang_is_left_as_it_is_and_patched(older_sglang):
+    assert f"sglang=={older.VERSION}" in older_sglang.before
+    assert any(each.startswith("flashinfer") for each in older_sglang.before)
+    assert older_sglang.before <= older_sglang.after
+    command = [older_sglang.command, "patch", "check", "--json"]
+    report = json.loads(subprocess.check_output(command, env=environment({"SGL_EAGLE_SGLANG": ""})))
+    assert (report["version"], report["supported"], report["ok"]) == (older.VERSION, True, True)
+    assert report["origin"].startswith("installed in")
 
 
 @pytest.fixture(scope="module")

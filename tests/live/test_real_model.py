@@ -8,7 +8,6 @@ import time
 from functools import partial
 
 import openai
-import psutil
 import pytest
 import scipy.stats
 import torch
@@ -16,7 +15,7 @@ import torch
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from sgl_eagle.models import Model
 from support.reference import Reference
-from support.servers import accepted, at_once, serve, sgl_eagle
+from support.servers import LOOPBACK, accepted, at_once, serve, sgl_eagle
 
 THRESHOLD = 2
 QUESTIONS = [
@@ -83,10 +82,9 @@ def test_says_what_it_decided_and_its_curl_example_works(chain):
 
 def test_listens_on_loopback_alone(chain):
     port = int(chain.url.rpartition(":")[2])
-    sockets = [c for p in chain.processes() for c in p.net_connections("tcp")]
-    listening = {c.laddr for c in sockets if c.status == psutil.CONN_LISTEN}
+    listening = chain.listening()
     assert ("127.0.0.1", port) in listening
-    assert {ip for ip, _ in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert {ip for ip, _ in listening} <= LOOPBACK
 
 
 def test_an_idle_server_sleeps(chain):

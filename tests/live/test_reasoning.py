@@ -14,7 +14,7 @@ from sgl_eagle.drafter.author import Author
 from sgl_eagle.drafter.settings import GenerateSettings
 from sgl_eagle.drafter.template import Template
 from support import thinker
-from support.servers import launch, serve, sgl_eagle
+from support.servers import COMMAND, launch, serve, sgl_eagle
 from support.templates import TEMPLATES
 from support.thinker import ANSWER, CALL, QUOTE, QUOTING, THOUGHT, TOOLS
 
@@ -36,10 +36,13 @@ def tokenizer(model):
 
 
 # These two last for a class, so that one server runs at a time.
-@pytest.fixture(scope="class")
-def server(tmp_path_factory, model):
+@pytest.fixture(scope="class", params=["primary", pytest.param("older", marks=pytest.mark.full)])
+def server(request, tmp_path_factory, model):
     flags = ["--drafter", model[1], "--speculation", "on", "--enable-metrics"]
-    with serve(tmp_path_factory.mktemp("server"), model[0], *flags) as server:
+    is_older = request.param == "older"
+    command = request.getfixturevalue("older_sglang").command if is_older else COMMAND
+    with serve(tmp_path_factory.mktemp("server"), model[0], *flags, command=command) as server:
+        assert server.is_older or not is_older
         yield server
 
 
@@ -104,6 +107,8 @@ class TestWithNoFlag:
     def test_the_log_gives_the_parsers_and_why(self, server):
         assert "Using --reasoning-parser kimi_k2: the prompt opens a think block" in server.log
         assert "Using --tool-call-parser kimi_k2" in server.log
+        for limit in ("regex does not bind the reply", "is counted in reasoning_tokens"):
+            assert (limit in server.log) == server.is_older
 
     def test_check_passes(self, server):
         status, report = check(server)
@@ -159,8 +164,9 @@ class TestWithNoFlag:
         message, usage = chat(server, tools=TOOLS)
         assert message["reasoning"] == THOUGHT
         assert [call["function"]["name"] for call in message["tool_calls"]] == ["look"]
-        assert usage["reasoning_tokens"] == len(tokenizer.encode(THOUGHT))
         assert usage["completion_tokens"] == len(tokenizer.encode(THOUGHT + CALL)) + 1
+        counted = usage["completion_tokens"] if server.is_older else len(tokenizer.encode(THOUGHT))
+        assert usage["reasoning_tokens"] == counted
 
     @pytest.mark.parametrize(
         ("fields", "thinks"),
@@ -172,7 +178,8 @@ class TestWithNoFlag:
     )
     def test_a_grammar_binds_the_answer_with_or_without_thinking(self, server, fields, thinks):
         message, _ = chat(server, regex="The end", **fields)
-        assert message["content"] == "The end"
+        unbound = server.is_older and RESULT in fields.get("messages", ())
+        assert message["content"] == (ANSWER if unbound else "The end")
         assert message["reasoning"] == (THOUGHT if thinks else None)
 
     @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Other architectures, ranks, kernels and entry points, on tiny generated models."""
 
+import contextlib
 import re
 import shutil
 import sys
@@ -12,9 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sgl_eagle.kernels.catalog import KERNELS
+from sgl_eagle.launch.preflight import free_port
 from support import tiny
 from support.reference import Reference
-from support.servers import accepted, at_once, launch, serve, sgl_eagle
+from support.servers import LOOPBACK, accepted, at_once, launch, serve, sgl_eagle
 
 PROBE = Path(tiny.__file__).with_name("probe")
 LOGPROBS = {"return_logprob": True}
@@ -46,16 +48,45 @@ def assert_matches_transformers(server, target):
     assert accepted(replies) > 0
 
 
-@pytest.fixture(scope="module", params=["llama-tp2", "deepseek"])
+SLOW_SETUPS = ("llama-tp2-two-nodes", "llama-tp2-older", "deepseek-older")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "llama-tp2",
+        "deepseek",
+        *(pytest.param(s, marks=pytest.mark.full) for s in SLOW_SETUPS),
+    ],
+)
 def switching(request, tmp_path_factory, tiny_llama):
     """A server that tunes its depth under a threshold, by clocks that differ between ranks."""
-    folder = tmp_path_factory.mktemp("switching")
-    ranks = 2 if request.param == "llama-tp2" else 1
-    target, drafter = tiny_llama if ranks == 2 else tiny.deepseek(folder)
-    flags = ["--drafter", drafter, "--tp-size", ranks, "--speculative-disable-batch-threshold", 2]
-    probe = {"PYTHONPATH": str(PROBE), "PROBE_FOLDER": str(folder)}
-    with serve(folder, target, *flags, "--enable-metrics", env=probe) as server:
-        assert sum("scheduler" in "".join(p.cmdline()) for p in server.processes()) == ranks
+    folder, setup = tmp_path_factory.mktemp("switching"), request.param
+    ranks = 2 if "tp2" in setup else 1
+    target, drafter = tiny_llama if "llama" in setup else tiny.deepseek(folder)
+    flags = [target, "--drafter", drafter, "--tp-size", ranks, "--enable-metrics"]
+    flags += ["--speculative-disable-batch-threshold", 2]
+    options = {"env": {"PYTHONPATH": str(PROBE), "PROBE_FOLDER": str(folder)}}
+    if "older" in setup:
+        options["command"] = request.getfixturevalue("older_sglang").command
+    with contextlib.ExitStack() as stack:
+        others = []
+        if "two-nodes" in setup:
+            options["env"]["OMP_NUM_THREADS"] = "1"  # Each node would take all the cores.
+            flags += ["--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"]
+            second = serve(folder, *flags, "--node-rank", 1, ready="patched", **options)
+            others.append(stack.enter_context(second))
+        server = stack.enter_context(serve(folder, *flags, **options))
+        for other in others:
+            other.wait_for("sgl-eagle is ready as node 1. Send requests to node 0.")
+        nodes = [server, *others]
+        commands = ["".join(process.cmdline()) for node in nodes for process in node.processes()]
+        assert sum("scheduler" in command for command in commands) == ranks
+        assert {ip for node in nodes for ip, _ in node.listening()} <= LOOPBACK
+        assert (
+            "applies penalties and min_new_tokens once a round" in server.log
+        ) == server.is_older
+        assert server.is_older or "older" not in setup
         yield server, target, folder
 
 
@@ -73,6 +104,13 @@ def test_matches_transformers_while_the_depth_tunes_itself(switching):
         assert server.metric(f"sgl_eagle:{kind}_drafts_total") == by_position
     assert server.metric("sgl_eagle:depth") == counts["depth"]
     assert "depth is now" not in server.log
+
+
+def test_requests_without_a_seed_get_their_own(switching):
+    server, _, _ = switching
+    replies = server.generate([[5, 6, 7]] * 2, 24, temperature=9.0, ignore_eos=True)
+    replies += server.generate([5, 6, 7], 24, temperature=9.0, ignore_eos=True, n=2)
+    assert len({tuple(reply["output_ids"]) for reply in replies}) == 4
 
 
 def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):

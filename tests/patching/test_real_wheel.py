@@ -2,6 +2,7 @@
 
 import ast
 import filecmp
+import json
 import os
 import pickle
 import shutil
@@ -11,6 +12,7 @@ import sys
 import time
 import zipfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,7 @@ from sgl_eagle.patching.series import load_series, select
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 from sgl_eagle.patching.wheel import Wheel
+from support import older
 
 FILE = "launch_server.py"
 APPLY = """
@@ -106,6 +109,23 @@ def test_the_shipped_series_applies_cleanly(wheel):
     assert [str(misfit) for misfit in outcome.misfits] == []
     assert outcome.files
     assert all(code != wheel.read(file) for file, code in outcome.files.items())
+
+
+@pytest.mark.parametrize(
+    "version", [releases.DEFAULT_VERSION, pytest.param(older.VERSION, marks=pytest.mark.full)]
+)
+def test_the_patches_use_no_name_that_is_not_there(wheel, tmp_path, version):
+    """An anchor can fit where a variable that the edit reads is gone."""
+    source = wheel if version == wheel.version else find_source(version)
+    for number, (file, code) in enumerate(
+        apply_series(source, select(load_series(), version)).items()
+    ):
+        for side, text in (("ours", code), ("theirs", source.read(file))):
+            (tmp_path / f"{side}{number}.py").write_bytes(text)
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F821"]
+    found = subprocess.check_output([*ruff, "--exit-zero", "--output-format=json", tmp_path])
+    names = {(Path(each["filename"]).stem, each["message"]) for each in json.loads(found)}
+    assert {(file.replace("ours", "theirs"), name) for file, name in names} <= names
 
 
 def test_only_the_edited_files_differ_and_the_source_is_untouched(unpacked, series):

@@ -4,8 +4,11 @@ import sys
 
 import pytest
 
+from sgl_eagle.patching import Append, releases
+from sgl_eagle.patching.apply import apply_series
 from sgl_eagle.patching.errors import SeriesError
 from sgl_eagle.patching.series import load_series, select
+from sgl_eagle.patching.source import find_source
 
 MODULE = """
 from sgl_eagle.patching import Append, Patch
@@ -34,6 +37,23 @@ def test_the_file_gives_the_order_and_the_range_gives_the_choice(load):
     assert list(select(series, "1.0.1")) == ["b", "a"]
     assert list(select(series, "1.0.1+cu130")) == ["b", "a"]
     assert list(select(series, "0.5.23")) == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("version", "added"), [("0.5.23", b"old"), ("1.0rc1", b"new"), ("1.0.1+cu130", b"new")]
+)
+def test_each_version_gets_one_form_of_an_edit(patch_of, make_folder, version, added):
+    forms = Append(file="srt/engine.py", code="new()").before("1", code="old()")
+    source = find_source(str(make_folder(version=version)))
+    patched = apply_series(source, {"a": patch_of(*forms)})["srt/engine.py"]
+    assert patched == source.read("srt/engine.py") + added + b"()\n"
+
+
+@pytest.mark.parametrize(
+    ("version", "nearest"), [("0.5.24", "0.5.23"), ("1.0.0", "1.0.1"), ("2.0rc1", "1.0.1")]
+)
+def test_a_port_starts_from_the_nearest_release(version, nearest):
+    assert releases.nearest_supported(version) == nearest
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,11 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from sgl_eagle.drafter.target import free_port
+from sgl_eagle.launch.preflight import free_port
+from support import older
 
 COMMAND = str(Path(sys.executable).with_name("sgl-eagle"))
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 # The tests compare with float32 transformers, so they use the CPU backend on any machine.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONSAFEPATH": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
@@ -48,6 +50,10 @@ class Live:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
+    def listening(self):
+        sockets = [each for process in self.processes() for each in process.net_connections()]
+        return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+
     def wait_for(self, text):
         deadline = time.monotonic() + 600
         while text not in self.log:
@@ -59,6 +65,10 @@ class Live:
 
     def info(self):
         return self.http.get(self.url + "/server_info", timeout=60).json()
+
+    @property
+    def is_older(self):
+        return self.info()["version"] == older.VERSION
 
     def metric(self, name):
         families = text_string_to_metric_families(self.http.get(self.url + "/metrics").text)
@@ -133,5 +143,5 @@ def launch(folder, command, env=None, ready="sgl-eagle is ready"):
         process.wait()
 
 
-def serve(folder, *flags, **options):
-    return launch(folder, [COMMAND, "serve", *flags], **options)
+def serve(folder, *flags, command=COMMAND, **options):
+    return launch(folder, [command, "serve", *flags], **options)

@@ -134,9 +134,9 @@ def _to_try(series: Series, source: Source) -> Series:
     if releases.is_supported(source.version):
         return select(series, source.version)
     # Its own patches alone would be few or none, and the check would pass by trying nothing.
-    default = releases.DEFAULT_VERSION
-    say(f"SGLang {source.version} is not supported; trying the patches for {default} on it")
-    return select(series, source.version, default)
+    nearest = releases.nearest_supported(source.version)
+    say(f"SGLang {source.version} is not supported; trying the patches for {nearest} on it")
+    return select(series, source.version, nearest)
 
 
 def _report(args: argparse.Namespace, data: object, lines: list[str]) -> None:

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from sgl_eagle.console import say
-from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.options import given, parse_options
 from sgl_eagle.launch.plan import Plan
 from sgl_eagle.launch.prepare import prepare, try_flags
 from sgl_eagle.patching.source import find_source
@@ -34,6 +34,12 @@ def _curl_example(plan: Plan, url: str) -> str:
     )
 
 
+def _welcome(plan: Plan, url: str) -> str:
+    if (node := given(plan.options, "--node-rank")) not in (None, "0"):
+        return f"sgl-eagle is ready as node {node}. Send requests to node 0."
+    return f"sgl-eagle is ready at {url}. Try:\n  {_curl_example(plan, url)}"
+
+
 def run(argv: Sequence[str]) -> int:
     options = parse_options(argv)
     if "--help-sglang" in options.rest:
@@ -49,8 +55,7 @@ def run(argv: Sequence[str]) -> int:
         with server:
             server.wait_until_ready()
             try:
-                print(f"sgl-eagle is ready at {server.url}. Try:")
-                print(f"  {_curl_example(plan, server.url)}", flush=True)
+                print(_welcome(plan, server.url), flush=True)
                 server.wait()
             except _Terminated:
                 say("stopping once the requests in flight are done")

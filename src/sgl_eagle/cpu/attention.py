@@ -66,14 +66,13 @@ class CpuAttention(TorchNativeAttnBackend):
         ):
             return super().forward(q, k, v, layer, forward_batch, save_kv_cache)
 
+        pool = self.token_to_kv_pool
         if save_kv_cache and k is not None:
-            slots = KVWriteLoc(forward_batch.out_cache_loc)
-            self.kv_layers.layer(layer.layer_id).store(layer, slots, k, v)
-        cache = self.kv_layers.read(layer.layer_id)
-        keys = cache.key()
+            pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc), k, v)
+        keys = pool.get_key_buffer(layer.layer_id)
         # MLA's values are the leading columns of its keys. Attending to whole keys and cutting
         # the result saves a gather and keeps SDPA on its fused path.
-        values = keys if self._latent else cache.value()
+        values = keys if self._latent else pool.get_value_buffer(layer.layer_id)
         window = layer.sliding_window_size
         out = self._plan.attend(
             q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),

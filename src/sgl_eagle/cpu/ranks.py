@@ -1,11 +1,12 @@
 """How the ranks of a CPU server share one machine."""
 
 import os
-import tempfile
-from pathlib import Path
+import socket
 
 import torch
 from sglang.srt.runtime_context import get_parallel
+
+_stores: list[torch.distributed.TCPStore] = []
 
 
 def share_cores() -> None:
@@ -16,16 +17,21 @@ def share_cores() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // max(1, ranks)))
 
 
-def private_rendezvous(address: str) -> str:
-    """Ranks on one machine meet in a file and talk over loopback.
+def keep_rendezvous_private(address: str) -> None:
+    """Ranks that meet at the loopback address listen on no other.
 
-    torch's TCP store listens on every interface, whatever address it is given.
+    torch's store listens on every interface, whatever address it is given. But it joins a store
+    that this process already has on that port.
     """
-    if get_parallel().nnodes > 1 or not address.startswith("tcp://127.0.0.1:"):
-        return address
+    if not address.startswith("tcp://127.0.0.1:"):
+        return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    # The ranks share a parent. Its start time tells it from an earlier process with the same id.
-    parent = os.getppid()
-    started = Path(f"/proc/{parent}/stat").read_text().rpartition(")")[2].split()[19]
-    name = f"sgl-eagle-{parent}-{started}-{address.rpartition(':')[2]}"
-    return (Path(tempfile.gettempdir()) / name).as_uri()
+    parallel = get_parallel()
+    if parallel.tp_rank == 0 and parallel.pp_rank == 0:
+        host, port = "127.0.0.1", int(address.rpartition(":")[2])
+        listener = socket.create_server((host, port)).detach()
+        _stores.append(
+            torch.distributed.TCPStore(
+                host, port, is_master=True, multi_tenant=True, master_listen_fd=listener
+            )
+        )

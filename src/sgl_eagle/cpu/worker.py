@@ -10,16 +10,13 @@ from typing import Any
 import torch
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.speculative import eagle_utils
 from sglang.srt.speculative.eagle_info import EagleDraftExtendInput, EagleDraftInput
-from sglang.srt.speculative.eagle_utils import (
-    _eagle_prefill_tail_tokens,
-    split_prefill_draft_extend,
-)
 from torch import Tensor
 
+from sgl_eagle.adapter import BEFORE_1
 from sgl_eagle.speculation.draft_worker import DraftWorker
 from sgl_eagle.speculation.kernels import uses_triton
 from sgl_eagle.speculation.worker import EagleWorker
@@ -35,6 +32,11 @@ def _is_plain_text(batch: ScheduleBatch) -> bool:
         and batch.replace_embeds is None
         and not any(batch.multimodal_inputs or ())
     )
+
+
+def _gains_by_splitting(batch: ScheduleBatch) -> bool:
+    long_enough = min(batch.extend_lens) > 1 and batch.extend_num_tokens > _SPLIT_TOKENS
+    return long_enough and not BEFORE_1  # 0.5.23 has no pass for the last positions alone.
 
 
 class CpuDraftWorker(DraftWorker):
@@ -87,16 +89,12 @@ class CpuDraftWorker(DraftWorker):
         states: Tensor,
         next_token_ids: Tensor,
         mm_input_embeds: Tensor | None = None,
-        iteration_ids: Any = None,
+        **options: Any,
     ) -> EagleDraftInput:
-        inputs = {
-            "next_token_ids": next_token_ids,
-            "mm_input_embeds": mm_input_embeds,
-            "iteration_ids": iteration_ids,
-        }
+        inputs = {"next_token_ids": next_token_ids, "mm_input_embeds": mm_input_embeds, **options}
         extend = super()._draft_extend_for_prefill
         if self.can_skip_drafts and _is_plain_text(batch):
-            splits = min(batch.extend_lens) > 1 and batch.extend_num_tokens > _SPLIT_TOKENS
+            splits = _gains_by_splitting(batch)
             if self._writes_directly and self.skip_first_draft():
                 self._write_prompt_kv(batch, states, next_token_ids)
                 return self._leave_no_draft(
@@ -108,7 +106,7 @@ class CpuDraftWorker(DraftWorker):
                 )
             if splits and self._writes_directly:
                 tails = self._write_prompt_kv(batch, states, next_token_ids)
-                _, last, _, rows = split_prefill_draft_extend(batch, tail_tokens=tails)
+                _, last, _, rows = eagle_utils.split_prefill_draft_extend(batch, tail_tokens=tails)
                 return self._run_draft_extend_for_prefill(
                     last, target_hidden_states=states[rows], write_cols=rows, **inputs
                 )
@@ -118,7 +116,7 @@ class CpuDraftWorker(DraftWorker):
 
     def _write_prompt_kv(self, batch: ScheduleBatch, states: Tensor, next_tokens: Tensor) -> Tensor:
         """Returns the token that follows each request's last row."""
-        tails = _eagle_prefill_tail_tokens(batch, next_tokens)
+        tails = eagle_utils._eagle_prefill_tail_tokens(batch, next_tokens)
         tokens = batch.input_ids.roll(-1)
         tokens[torch.tensor(batch.extend_lens).cumsum(0) - 1] = tails
         spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)

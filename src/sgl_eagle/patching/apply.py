@@ -52,11 +52,15 @@ def apply_series(source: Source, series: Series) -> dict[str, bytes]:
 
 
 def try_series(source: Source, series: Series) -> Outcome:
-    """Try every patch of `series`, whatever its version range, and carry on past misfits."""
+    """Try every patch of `series`, whatever its version range, and carry on past misfits.
+
+    An edit with a range of its own is one of several forms, so only the source's form is tried.
+    """
     by_file: dict[str, list[tuple[str, Edit]]] = {}
     for name, patch in series.items():
         for edit in patch.edits:
-            by_file.setdefault(edit.file, []).append((name, edit))
+            if edit.is_for(source.version):
+                by_file.setdefault(edit.file, []).append((name, edit))
     outcome = Outcome()
     with warnings.catch_warnings():
         # Parsing warns of upstream's invalid escapes, which are not the user's to fix.

@@ -1,7 +1,11 @@
 """The edits that a patch can declare. They are plain data: `codemod` carries them out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Any, Self
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,17 +13,29 @@ class Edit:
     """A change to `file` (relative to the `sglang` package), within `scope`.
 
     A scope is a dotted path of classes and functions. The empty scope is the whole module.
+    `versions` limits the edit to some of the SGLang versions that its patch is for.
     """
 
     file: str
     scope: str = ""
+    versions: str = ""
 
     def __post_init__(self) -> None:
+        SpecifierSet(self.versions)
         path = PurePosixPath(self.file)
         if path.is_absolute() or ".." in path.parts or str(path) != self.file:
             raise ValueError(f"file {self.file!r} must be a plain path such as 'srt/utils.py'")
         if self.expected < 1:
             raise ValueError(f"count is {self.expected}, but an edit must match at least once")
+
+    def is_for(self, version: str) -> bool:
+        # By its own number, 1.0rc1 would be neither "<1" nor ">=1".
+        return Version(version).base_version in SpecifierSet(self.versions)
+
+    def before(self, version: str, **changes: Any) -> tuple[Self, Self]:
+        """This edit from `version` on, and the same with `changes` for earlier versions."""
+        older = replace(self, versions=f"<{version}", **changes)
+        return replace(self, versions=f">={version}"), older
 
     @property
     def target(self) -> str:

@@ -38,12 +38,38 @@ PINS = {
             "a9c348b76728a07aff92a94a22f3b1095142f3e9242dcf754461efad3b591a49"
         ),
     },
+    "0.5.23": {
+        "cp311-cp311-manylinux_2_34_aarch64": (
+            "4d23d6abe82435c4b1b5db7b6d89e6f398d0128efbd9b873ac3a1ab6ea17b5ee"
+        ),
+        "cp311-cp311-manylinux_2_34_x86_64": (
+            "00b3cd5b265ac76c64185fbb6b95424f324ddd9f428d0306b77bc9db9d859937"
+        ),
+        "cp312-cp312-manylinux_2_34_aarch64": (
+            "2d538a89a6e7b1b0707e2ab7f8edef4af6a7beb5da661f9a231cddcdf5308417"
+        ),
+        "cp312-cp312-manylinux_2_34_x86_64": (
+            "8d257a319395b322bb1be327d05e5528859358153c8563b04c0a4a3c8af164b6"
+        ),
+        "cp313-cp313-manylinux_2_34_aarch64": (
+            "03b67b6b8206113aec8906b9b06b8e51139c4553dedac0650228a0ddbb43a4ef"
+        ),
+        "cp313-cp313-manylinux_2_34_x86_64": (
+            "10f0b2b29c8fea616e4b27cbbbb147f32a879bf3db71c9767425a3d9d77a36cb"
+        ),
+    },
 }
 
 
 def is_supported(version: str) -> bool:
     """Whether `version` is a supported release, or a local build of one such as 1.0.1+cu130."""
     return Version(version).public in PINS
+
+
+def nearest_supported(version: str) -> str:
+    """The release whose patches are the best start for a port to `version`."""
+    relatives = [known for known in PINS if Version(known).major == Version(version).major]
+    return max(relatives, key=Version, default=DEFAULT_VERSION)
 
 
 def require_supported(version: str, origin: str) -> None:

@@ -12,6 +12,7 @@ from sglang.srt.entrypoints.openai.chat_encoding import resolve_chat_encoding_sp
 from sglang.srt.parser import template_detection as stock
 from sglang.srt.parser.conversation import get_conv_template_by_model_path
 
+from sgl_eagle.adapter import warn_of_limits
 from sgl_eagle.reasoning.detection import Choice, choose_reasoning_parser, choose_tool_call_parser
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ def resolve_parsers(server_args: Any) -> None:
     stock.resolve_auto_parsers(server_args)
     resolved = resolving_view(server_args)
     declare(**{field: None for field in _FIELDS if getattr(resolved, field) == "none"})
+    if resolving_view(server_args).reasoning_parser:
+        warn_of_limits("reasoning")
 
 
 def template_in_use(given: Any, template: Any) -> str | None:

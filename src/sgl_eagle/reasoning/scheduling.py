@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sgl_eagle.adapter import count_as_reasoning
+
 # The custom sampling parameter that marks such a request. Its value is the opening tag.
 OPENING_TAG = "__sgl_eagle_opening_tag"
 
@@ -28,11 +30,7 @@ def count_reasoning(request: Any, tag: str, model_config: Any) -> None:
         elif not tag.startswith(text):
             request._is_reasoning_over = True
     if not request._is_reasoning_over:
-        request.update_reasoning_tokens(
-            list(output[request.reasoning_read :]),
-            model_config.think_end_ids,
-            model_config.think_end_lookahead_id,
-        )
+        count_as_reasoning(request, list(output[request.reasoning_read :]), model_config)
         request.reasoning_read = len(output)
 
 

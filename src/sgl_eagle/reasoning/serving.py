@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-from sglang.srt.sampling.sampling_params import _set_custom_param
-
 from sgl_eagle.reasoning.harmony import HarmonySplitter
 from sgl_eagle.reasoning.leaks import Alarm, LeakWatch
 from sgl_eagle.reasoning.prompts import PromptReader, phase_after
@@ -65,7 +63,9 @@ class Reasoning:
     def tell_scheduler(self, request: Any, sampling_params: dict[str, Any]) -> None:
         """SGLang's own field says thinking or not. It has no way to say that the model decides."""
         if self._parser and request._reasoning_phase is Phase.UNDECIDED:
-            _set_custom_param(sampling_params, OPENING_TAG, self._detector.think_start_token)
+            theirs = sampling_params.get("custom_params") or {}
+            tag = self._detector.think_start_token
+            sampling_params["custom_params"] = {**theirs, OPENING_TAG: tag}
 
     def watch(self, request: Any, index: int, reasoning: str | None, content: str | None) -> None:
         """Look for a leak in one choice's reply, or in the next piece of it."""

@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-from sglang.srt.model_executor.forward_context import get_kv_layers, get_token_to_kv_pool
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from torch import Tensor
 
 from sgl_eagle.kernels.norm_concat import MAX_PARTS, MAX_WIDTH, norm_concat
@@ -108,7 +108,7 @@ def _store_heads(attention: Any, kv: Tensor, forward_batch: Any, positions: Tens
     rotation, norm = _rotation(attention), getattr(attention.rotary_emb, "k_norm", None)
     rope_store(
         *kv.unflatten(1, (2, -1, attention.head_dim)).unbind(1),
-        *get_kv_layers().layer(attention.attn.layer_id).kv(),
+        *get_token_to_kv_pool().get_kv_buffer(attention.attn.layer_id),
         forward_batch.out_cache_loc,
         positions,
         rotation.cos_sin_cache,
@@ -119,7 +119,7 @@ def _store_heads(attention: Any, kv: Tensor, forward_batch: Any, positions: Tens
 
 
 def _store_latent(attention: Any, kv: Tensor, forward_batch: Any, positions: Tensor) -> None:
-    cache = get_kv_layers().layer(attention.attn_mha.layer_id).key()
+    cache = get_token_to_kv_pool().get_key_buffer(attention.attn_mha.layer_id)
     rank, rotation, norm = attention.kv_lora_rank, attention.rotary_emb, attention.kv_a_layernorm
     rope_store(
         kv[:, None, rank:],

@@ -12,7 +12,7 @@ import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, MHATokenToKVPool, MLATokenToKVPool
-from sglang.srt.model_executor.forward_context import get_kv_layers
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
@@ -52,15 +52,24 @@ def project_kv(attention: Any, inputs: Tensor) -> Tensor:
 
 
 def store_kv(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: Any) -> None:
-    """For a Llama-style drafter. SGLang's MLA attention has its own `forward_kv_only`."""
+    """For a Llama-style drafter."""
     k, v = project_kv(attention, inputs).chunk(2, dim=-1)
     _, k = attention.rotary_emb(positions, torch.empty_like(k), k)  # It insists on a query.
     layer = attention.attn
     heads = (-1, layer.tp_k_head_num, layer.head_dim)
     slots = KVWriteLoc.for_batch(forward_batch)
-    get_kv_layers().layer(layer.layer_id).store(
+    get_token_to_kv_pool().set_kv_buffer(
         layer, slots, k.view(heads), v.view(heads), layer.k_scale, layer.v_scale
     )
+
+
+def store_latent(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: Any) -> None:
+    """For an MLA drafter."""
+    row, rank = project_kv(attention, inputs)[:, None], attention.kv_lora_rank
+    latent = attention.kv_a_layernorm(row[:, 0, :rank].contiguous())
+    k = row[..., rank:].contiguous()
+    _, k = attention.rotary_emb(positions, torch.empty_like(k), k)
+    attention._set_mla_kv_buffer(row, latent, k, forward_batch)
 
 
 def no_draft(hidden: Tensor) -> LogitsProcessorOutput:

@@ -13,6 +13,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
 from torch import Tensor
 
+from sgl_eagle.adapter import BEFORE_1
 from sgl_eagle.errors import UsageError
 from sgl_eagle.kernels.draft_pick import MAX_TOPK, STRENGTH, draft_pick, draft_pick_reference
 from sgl_eagle.speculation.kernels import uses_triton
@@ -41,6 +42,8 @@ class DraftPicks(EagleDraftWorker):
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
         super().alloc_memory_pool(*args, **kwargs)
+        if BEFORE_1:  # It has no table of seeds, so it goes without the patch.
+            return
         self._strength = _noise_strength()
         self._table = self.draft_runner.sampling_params_pool.table.values
         self._arrivals = self._table.new_zeros((self._table.shape[1] + _SPARE_SLOTS) * self.topk)

@@ -4,7 +4,6 @@ A token is a function of the logits, the request's seed and the token's index in
 A draft is accepted when it equals that token, so speculation cannot change an output.
 """
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from torch import Tensor
 
+from sgl_eagle import adapter
 from sgl_eagle.kernels.accept import accept
 from sgl_eagle.kernels.sample import sample, sample_reference
 from sgl_eagle.speculation.kernels import uses_triton
@@ -41,7 +41,7 @@ def batch_needs_seeds(top_ks: np.ndarray) -> bool:
 
 
 def _applies(info: SamplingBatchInfo) -> bool:
-    return not info.facts.all_greedy and info.sampling_seeds is not None and draws_exactly()
+    return not adapter.all_greedy(info) and adapter.seeds(info) is not None and draws_exactly()
 
 
 def _draw(logits: Tensor, info: SamplingBatchInfo, input_positions: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _draw(logits: Tensor, info: SamplingBatchInfo, input_positions: Tensor) -> T
         info.top_ks,
         info.top_ps,
         info.min_ps,
-        info.sampling_seeds,
+        adapter.seeds(info),
         input_positions[: len(logits)].long(),
         offset=1,
     )
@@ -106,8 +106,10 @@ class ExactSampler(Sampler):
     ) -> Tensor:
         self._drawn = None
         if _applies(sampling_info):
+            logits = logits_output.next_token_logits
+            sampling_info = adapter.finish_logits(self, logits, sampling_info)
             # Drawn first, because SGLang overwrites the logits with probabilities.
-            self._drawn = _draw(logits_output.next_token_logits, sampling_info, positions).int()
+            self._drawn = _draw(logits, sampling_info, positions).int()
             if not return_logprob and sampling_info.sampling_mask_batch_indices is None:
                 self._sync_token_ids_across_tp(self._drawn, sampling_info)
                 return self._drawn
@@ -129,8 +131,7 @@ class ExactSampler(Sampler):
         if info.sampling_mask_batch_indices is None:
             return self._drawn, None
         # SGLang finds the support while it samples. Keep the support and drop its token.
-        unseeded = dataclasses.replace(info, sampling_seeds=None)
-        _, support = super()._sample_from_probs(probs, unseeded, *rest)
+        _, support = super()._sample_from_probs(probs, adapter.without_seeds(info), *rest)
         return self._drawn, support._replace(selected_weight=None)
 
     def _sample_from_logprobs(self, *args: Any) -> Tensor:

@@ -9,6 +9,7 @@ from typing import IO, Any
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
+from sgl_eagle.adapter import warn_of_limits
 from sgl_eagle.speculation.depths import candidate_depths, draft_shape, graph_sizes
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ def resolve_speculation(server_args: Any) -> None:
                     f"--{name.replace('_', '-')} changes which drafts are accepted, so outputs "
                     "would depend on speculation. Leave it out, or use --worker stock."
                 )
+        warn_of_limits("speculation")
     _resolve_switching(server_args)
 
 

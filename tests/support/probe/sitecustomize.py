@@ -18,13 +18,12 @@ def _drafter_state(worker, batch, result, row):
     runner = worker.draft_worker.draft_runner
     length = int(result.new_seq_lens[row])
     slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[row], :length]
-    cache = runner.token_to_kv_pool.layer_router.read(0)
     draft = result.next_draft_input
     return {
         "length": length,
         "depth": worker.speculative_num_steps,
         "kv_only": worker.draft_worker.kv_only,
-        "cache": [cache.key()[slots], cache.value()[slots]],
+        "cache": [part[slots] for part in runner.token_to_kv_pool.get_kv_buffer(0)],
         "draft": [draft.topk_index[row].clone(), draft.hidden_states[row].clone()],
     }
 

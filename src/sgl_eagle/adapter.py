@@ -1,0 +1,73 @@
+"""Inside the server: what our hooks do differently on SGLang 0.5.23.
+
+Moved anchors and missing names are the patches' business. This holds the rest.
+"""
+
+import copy
+import dataclasses
+import logging
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import sglang
+from packaging.version import Version
+
+logger = logging.getLogger(__name__)
+
+BEFORE_1 = Version(sglang.__version__).major < 1
+
+_SEEDS = "sampling_seed" if BEFORE_1 else "sampling_seeds"
+_LIMITS = {
+    "speculation": "its verify applies penalties and min_new_tokens once a round, not once a "
+    "token, and skips custom logit processors. Requests that use them can get other outputs than "
+    "with --speculation off",
+    "reasoning": "where the prompt lets the model skip thinking and it does, a JSON schema or "
+    "regex does not bind the reply. And a tool call that cuts the thinking short is counted in "
+    "reasoning_tokens",
+}
+
+
+def warn_of_limits(feature: str) -> None:
+    """Say at start which of this feature's promises the running SGLang cannot keep."""
+    if BEFORE_1:
+        logger.warning(
+            "On SGLang %s, %s. SGLang 1.0.1 has no such limit.",
+            sglang.__version__,
+            _LIMITS[feature],
+        )
+
+
+def all_greedy(info: Any) -> bool:
+    return info.is_all_greedy if BEFORE_1 else info.facts.all_greedy
+
+
+def seeds(info: Any) -> Any:
+    return getattr(info, _SEEDS)
+
+
+def without_seeds(info: Any) -> Any:
+    return dataclasses.replace(info, **{_SEEDS: None})
+
+
+def finish_logits(sampler: Any, logits: Any, info: Any) -> Any:
+    """Make the changes that 0.5.23 leaves to its sampler. Returns `info` with none left to make."""
+    if not BEFORE_1:
+        return info
+    sampler._preprocess_logits(logits, info)
+    return dataclasses.replace(info, has_custom_logit_processor=False)
+
+
+def give_fresh_seeds(messages: Iterable[Any]) -> None:
+    """0.5.23 would give every unseeded request 42. Runs on one rank, before the others hear."""
+    for message in messages:
+        for request in getattr(message, "batch", None) or [message]:
+            settings = getattr(request, "sampling_params", None)
+            if getattr(settings, "sampling_seed", 0) is None:
+                request.sampling_params = copy.copy(settings)  # Requests may share one.
+                request.sampling_params.sampling_seed = secrets.randbits(63)
+
+
+def count_as_reasoning(request: Any, tokens: list[int], model_config: Any) -> None:
+    lookahead = () if BEFORE_1 else (model_config.think_end_lookahead_id,)
+    request.update_reasoning_tokens(tokens, model_config.think_end_ids, *lookahead)
