@@ -54,7 +54,7 @@ PATCH = Patch(
         ReplaceStatement(
             file="kernels/ops/kvcache/cache_move.py",
             anchor="from sgl_kernel import copy_all_layer_kv_cache_cpu",
-            code="pass",
+            code="copy_all_layer_kv_cache_cpu = None",
         ),
         ReplaceExpression(
             file="srt/mem_cache/memory_pool.py",
