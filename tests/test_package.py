@@ -42,8 +42,10 @@ def test_the_dependencies_are_sglangs_and_never_move_its_pins():
         pins = [each.version for each in theirs[name].specifier if each.operator == "=="]
         if pins:
             assert pins[0] in ours[name].specifier, name
+        elif name == "pillow":  # 1.0.1's bound would replace the one that 0.5.23 installs.
+            assert not ours[name].specifier
         else:
-            assert ours[name].specifier == theirs[name].specifier or name == "pillow", name
+            assert ours[name].specifier == theirs[name].specifier, name
 
 
 @pytest.mark.full
