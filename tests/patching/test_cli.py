@@ -1,5 +1,6 @@
 """`sgl-eagle patch`, on a stand-in for SGLang and a series of its own."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -25,6 +26,15 @@ def test_list(cli, make_wheel):
     assert out.startswith("add_step\n  Show the engine\n  SGLang ==1.0.1; upstream: not sent\nfor_")
     (row,) = json.loads(cli("list", "--json", "--sglang", make_wheel())[1])
     assert (row["name"], row["files"]) == ("add_step", ["srt/engine.py"])
+
+
+def test_list_names_the_files_of_the_given_release(cli, tiny_series, make_wheel):
+    patch = tiny_series["add_step"]
+    moved = patch.edits[0].before("1", file="srt/older.py")
+    tiny_series["add_step"] = dataclasses.replace(patch, edits=moved)
+    assert json.loads(cli("list", "--json")[1])[0]["files"] == ["srt/engine.py", "srt/older.py"]
+    (row,) = json.loads(cli("list", "--json", "--sglang", make_wheel())[1])
+    assert row["files"] == ["srt/engine.py"]
 
 
 def test_check_passes_and_writes_nothing(cli, make_folder, cache):

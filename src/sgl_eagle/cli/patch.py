@@ -43,16 +43,17 @@ def run(argv: Sequence[str]) -> int:
 
 def _list(args: argparse.Namespace) -> int:
     """show each patch's purpose, versions and upstream status"""
-    series = load_series()
+    series, version = load_series(), None
     if args.sglang:
-        series = select(series, find_source(args.sglang, any_release=True).version)
+        version = find_source(args.sglang, any_release=True).version
+        series = select(series, version)
     rows = [
         {
             "name": name,
             "purpose": patch.purpose,
             "versions": patch.versions,
             "upstream": patch.upstream,
-            "files": sorted({edit.file for edit in patch.edits}),
+            "files": sorted({e.file for e in patch.edits if not version or e.is_for(version)}),
         }
         for name, patch in series.items()
     ]
