@@ -44,9 +44,11 @@ def _digest(files: Iterable[Path]) -> str:
 
 def _server_code() -> str:
     """The version number stays the same while a checkout is edited."""
-    packages = ("patches", "kernels", "speculation", "reasoning", "cpu", "launch")
-    folders = [Path(import_module(f"sgl_eagle.{name}").__path__[0]) for name in packages]
-    return _digest(file for folder in folders for file in sorted(folder.glob("*.py")))
+    packages = ("", ".patches", ".kernels", ".speculation", ".reasoning", ".cpu", ".launch")
+    folders = [Path(import_module(f"sgl_eagle{name}").__path__[0]) for name in packages]
+    drafter = folders[0] / "drafter"
+    files = [file for folder in folders for file in sorted(folder.glob("*.py"))]
+    return _digest([*files, drafter / "variants.py", *sorted(drafter.glob("*/*.safetensors"))])
 
 
 def _weights(plan: Plan) -> dict[str, str]:
