@@ -18,6 +18,7 @@ from sgl_eagle.drafter.loss import Objective, with_noise
 from sgl_eagle.drafter.network import Drafter
 from sgl_eagle.drafter.optimizer import Muon, learning_rate
 from sgl_eagle.drafter.recipe import TrainSettings
+from sgl_eagle.drafter.shortlist import Shortlist
 from sgl_eagle.drafter.states import read_entries
 from support import layouts, training
 from support.layout_cases import CASES
@@ -107,6 +108,32 @@ def test_a_packed_batch_has_the_plain_loss_and_gradient(
     torch.testing.assert_close(loss, expected.detach())
     for ours, theirs in zip(drafter.network.parameters(), plain.network.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-3)
+
+
+def test_a_shortlist_has_the_loss_of_a_drafter_with_only_those_tokens(
+    tmp_path, teacher, shared, batch
+):
+    _, drafter = load(tmp_path, teacher, "SpecForge")
+    settings, plain = TrainSettings(follow_top=2), copy.deepcopy(drafter)
+    rows = torch.randperm(len(drafter.head), generator=torch.Generator().manual_seed(0))[1:]
+    plain.head, plain.token_ids = drafter.head[rows], drafter.token_ids[rows]
+    expected = plain_loss(plain, shared["lm_head.weight"], batch.entries, settings)
+    loss = Objective(drafter, shared["lm_head.weight"], settings).backward(batch, 1, rows)
+    torch.testing.assert_close(loss, expected.detach())
+
+
+@pytest.mark.parametrize("count", [2, 10, 500])
+def test_a_shortlist_holds_the_batchs_tokens_and_favours_common_ones(count):
+    token_ids, uses = torch.arange(0, 200, 2), torch.zeros(190, dtype=torch.long)
+    uses[100] = 10_000
+    shortlist, tokens = Shortlist(token_ids, uses, count), torch.tensor([4, 7, 4, 8, 60])
+    draws = [token_ids[shortlist.draw(tokens, seed)].tolist() for seed in range(20)]
+    for drawn in draws:
+        assert len(set(drawn)) == len(drawn) == min(max(count, 3), 100)
+        assert {4, 8, 60} <= set(drawn)
+        assert (100 in drawn) == (count > 3)
+    assert token_ids[shortlist.draw(tokens, 0)].tolist() == draws[0]
+    assert (len({frozenset(drawn) for drawn in draws}) > 1) == (count == 10)
 
 
 def test_attention_on_a_cpu_equals_the_fused_call_that_a_gpu_makes():

@@ -23,6 +23,7 @@ from support.training import run, status, write_states
 
 RECIPE = ["--vocabulary=8", "--batch-tokens=256", "--learning-rate=0.01", "--held-out=0.15"]
 RECIPE += ["--epochs=3", "--noise=0.1", "--follow-top=3", "--mlp-width=48"]
+RECIPE += ["--batch-vocabulary=6", "--copy-heads=1"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -230,6 +231,22 @@ def test_fine_tuning_keeps_the_parents_head_and_vocabulary(tmp_path, teacher, na
     assert after["accept_length"] > before["accept_length"] + 0.3
 
 
+def test_fine_tuning_cuts_the_head_again_unless_it_is_the_parents_own(
+    tmp_path, teacher, taught, trained, capsys
+):
+    flags = ["--vocabulary=20", "--max-steps=1", "--learning-rate=1e-9"]
+    run("train", taught, "--init", trained, "--out", tmp_path / "child", *flags)
+    child = weights(tmp_path / "child")
+    token_ids = child["d2t"] + torch.arange(20)
+    assert child["lm_head.weight"].equal(weights(teacher)["lm_head.weight"][token_ids])
+    assert child["fc.weight"].equal(weights(trained)["fc.weight"])
+    assert run("eval", tmp_path / "child", taught)["vocabulary_coverage"] > 0.9
+
+    parent = layouts.write(tmp_path / "parent", *layouts.drafter("SpecForge"))
+    assert status("train", taught, "--init", parent, "--out", tmp_path / "other", *flags) == 1
+    assert "has a head of its own" in capsys.readouterr().err
+
+
 def changed(**keys):
     config, tensors = layouts.drafter("SpecForge")
     return config | keys, tensors
@@ -275,7 +292,8 @@ def test_an_mla_drafter_is_refused(tmp_path, taught, capsys):
         (["--warmup=2"], 2, "--warmup must be at most 1"),
         (["--mix=1,2"], 2, "2 numbers, for 1 folders"),
         (["--mix=0"], 2, "not all 0"),
-        (["--init=x", "--vocabulary=8"], 2, "drop --vocabulary"),
+        (["--init=x", "--mlp-width=8"], 2, "drop --mlp-width"),
+        (["--copy-heads=4"], 1, "at most 3 copy heads"),
         (["--tp-size=2"], 2, "unrecognized arguments"),
         (["--max-length=3"], 1, "Raise --max-length"),
         (["--learning-rate=1e30"], 1, "Try a lower --learning-rate"),

@@ -72,8 +72,8 @@ def _train(arguments: argparse.Namespace) -> None:
     mix, convention = arguments.mix, arguments.convention
     if mix and len(mix) != len(states):
         raise UsageError(f"--mix has {len(mix)} numbers, for {len(states)} folders of states")
-    if init is not None and (settings.vocabulary or settings.mlp_width):
-        raise UsageError("--init keeps its drafter's sizes, so drop --vocabulary and --mlp-width")
+    if init is not None and settings.mlp_width:
+        raise UsageError("--init keeps its drafter's sizes, so drop --mlp-width")
     # This imports torch, which --help and a usage error should not wait for.
     from sgl_eagle.drafter.train import train
 

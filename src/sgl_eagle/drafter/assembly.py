@@ -67,6 +67,12 @@ class Assembly:
         for output in self.network.unroll(batch.layers[None], embeddings[None], steps, drafts):
             yield output[0].to(self.head.dtype)
 
+    def cut_head(self, target_head: Tensor, token_ids: Tensor) -> None:
+        """From now on it proposes these tokens, by the target's own rows for them."""
+        self.head, self.token_ids = target_head[token_ids], token_ids
+        self.untrained |= {HEAD: self.head, "d2t": token_ids - torch.arange(len(token_ids))}
+        self.network.config["draft_vocab_size"] = len(token_ids)
+
     def beyond_stock(self) -> list[str]:
         """The settings that only the patched SGLang applies."""
         config = self.network.config

@@ -51,13 +51,19 @@ def load(entries: Sequence[Entry], device: torch.device) -> Batch:
     return Batch(entries, joined("tokens").long(), joined("layers"), joined("final"))
 
 
+def token_uses(entries: Sequence[Entry], vocabulary: int) -> Tensor:
+    """How often each token occurs in the responses."""
+    uses = torch.zeros(vocabulary, dtype=torch.long)
+    for entry in entries:
+        response = entry.read("tokens")[entry.prompt_length :].long()
+        uses.index_add_(0, response, torch.ones_like(response))
+    return uses
+
+
 def frequent_tokens(entries: Sequence[Entry], vocabulary: int, count: int) -> Tensor:
     """The ids of the `count` tokens most common in responses, in order of id.
 
     Among equally rare tokens the lower id wins: a tokenizer numbers its merges by frequency.
     """
-    uses = torch.zeros(vocabulary, dtype=torch.long)
-    for entry in entries:
-        response = entry.read("tokens")[entry.prompt_length :].long()
-        uses.index_add_(0, response, torch.ones_like(response))
+    uses = token_uses(entries, vocabulary)
     return uses.argsort(descending=True, stable=True)[:count].sort().values

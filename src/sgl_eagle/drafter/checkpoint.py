@@ -61,6 +61,11 @@ def target_tensor(folder: Path, name: str) -> Tensor:
     raise SglEagleError(f"found no tensor {name} in the safetensors files of {folder}")
 
 
+def model_type(hidden: int, heads: int) -> str:
+    """transformers refuses a Llama whose heads do not divide it. SGLang builds one from either."""
+    return "qwen3" if hidden % heads else "llama"
+
+
 def drafter_config(target: dict[str, Any], layers: list[int], vocabulary: int) -> dict[str, Any]:
     """One Llama layer as wide as the target."""
     hidden, heads = target["hidden_size"], target["num_attention_heads"]
@@ -70,8 +75,7 @@ def drafter_config(target: dict[str, Any], layers: list[int], vocabulary: int) -
     return {
         "sgl_eagle_version": VERSION,
         "architectures": ["LlamaForCausalLMEagle3"],
-        # transformers refuses a Llama config with such heads. SGLang builds one layer from either.
-        "model_type": "qwen3" if hidden % heads else "llama",
+        "model_type": model_type(hidden, heads),
         # It shares the target's embedding, so it must run in the target's type.
         "dtype": "float16" if half else "bfloat16",
         "num_hidden_layers": 1,

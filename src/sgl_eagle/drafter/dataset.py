@@ -121,6 +121,10 @@ class Dataset:
                 + ("Raise --max-length." if self.cut else "Add samples, or change --held-out.")
             )
 
+    @property
+    def all_training(self) -> list[Entry]:
+        return [entry for entries in self.training for entry in entries]
+
     def epoch(self, number: int, seed: int, tokens: int) -> list[list[Entry]]:
         """Its batches, which depend on the arguments alone."""
         shuffle = random.Random(f"{seed} {number}")

@@ -21,6 +21,7 @@ from sgl_eagle.drafter.loss import Objective, with_noise
 from sgl_eagle.drafter.optimizer import learning_rate, make_optimizers
 from sgl_eagle.drafter.ranks import Ranks
 from sgl_eagle.drafter.recipe import TrainSettings
+from sgl_eagle.drafter.shortlist import Shortlist
 from sgl_eagle.drafter.states import Entry
 from sgl_eagle.errors import ReportedError, SglEagleError
 
@@ -76,6 +77,10 @@ class Trainer:
     ) -> None:
         self._drafter, self._data, self._settings, self._ranks = drafter, data, settings, ranks
         self._objective = Objective(drafter, target_head, settings)
+        self._shortlist = None
+        if count := settings.batch_vocabulary:
+            uses = batches.token_uses(data.all_training, len(target_head))
+            self._shortlist = Shortlist(drafter.token_ids, uses, count)
         self._optimizers = make_optimizers(drafter.network, settings, drafter.head.dtype)
         self.position = Position()
 
@@ -108,7 +113,8 @@ class Trainer:
         for number, group in ranks.share(list(enumerate(groups, at.batch))):
             seed = zlib.crc32(f"{settings.seed} {at.epoch} {number}".encode())
             batch = with_noise(batches.load(group, ranks.device), settings.noise, seed)
-            loss += self._objective.backward(batch, 1 / responses)
+            rows = self._shortlist.draw(batch.tokens, seed) if self._shortlist else None
+            loss += self._objective.backward(batch, 1 / responses, rows)
         parameters = list(self._drafter.network.parameters())
         for parameter in parameters:
             if parameter.grad is None:  # An epoch's last step may have no batch for this rank.

@@ -89,7 +89,7 @@ class Drafter(nn.Module):
         self.midlayer = _Layer(config)
         self.norm = _norm(config, hidden)
 
-    def _combine(self, layers: Tensor) -> Tensor:
+    def combine(self, layers: Tensor) -> Tensor:
         x, weight = self.input_norm(layers.float()), self.fc.weight
         if self.fc_norm:
             # With the norms' scales folded into `fc`, no gradient is needed of its wide input.
@@ -116,7 +116,7 @@ class Drafter(nn.Module):
             if not len(drafts.rows):
                 return
             first = drafts.step == 0
-            state = self._combine(layers) if first else drafts.state
+            state = self.combine(layers) if first else drafts.state
             normed = layer.hidden_norm(state)
             read = tokens.roll(-1, 0) if first else tokens.index_select(0, drafts.reads)
             qkv = read + functional.linear(normed, for_state)

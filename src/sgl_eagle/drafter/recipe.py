@@ -30,7 +30,13 @@ class TrainSettings:
         f"how many frequent tokens the drafter can propose (default: {DEFAULT_VOCABULARY})",
         type=int,
     )
+    batch_vocabulary: int | None = _flag(
+        None, "take each batch's loss over only this many of those tokens", least=2, type=int
+    )
     mlp_width: int | None = _flag(None, "the MLP's inner size (default: the target's)", type=int)
+    copy_heads: int | None = _flag(
+        None, "add this many key heads that start out copying from the context", type=int
+    )
     unroll: int = _flag(3, "draft steps trained on")
     step_weight: float = _flag(0.8, "each step's weight, relative to the one before", least=0)
     follow_top: int | None = _flag(

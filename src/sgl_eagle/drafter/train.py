@@ -14,6 +14,7 @@ from sgl_eagle.console import say
 from sgl_eagle.drafter import batches, resume
 from sgl_eagle.drafter.assembly import Assembly, arithmetic, new_drafter
 from sgl_eagle.drafter.checkpoint import target_tensor
+from sgl_eagle.drafter.copying import add_copy_heads
 from sgl_eagle.drafter.dataset import Dataset, read_sources
 from sgl_eagle.drafter.evaluate import fetch_drafter, fetch_target
 from sgl_eagle.drafter.fit import Trainer
@@ -26,6 +27,8 @@ from sgl_eagle.models import read_config
 
 # These may change when a run is resumed, as may the number of ranks.
 _FREE = ("checkpoint_minutes", "accumulate")
+# The tokens that copy heads are fitted to.
+_FITTED_BATCH, _FITTED_BATCHES = 4096, 32
 
 
 @dataclass(frozen=True)
@@ -49,15 +52,23 @@ def _reuse_freed_memory() -> None:
 
 def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> Assembly:
     settings, layers = job.settings, data.sources[0].layers
+
+    def vocabulary() -> torch.Tensor:
+        size, count = read_config(target)["vocab_size"], settings.vocabulary or DEFAULT_VOCABULARY
+        return batches.frequent_tokens(data.all_training, size, count)
+
     if job.init is None:
-        token_ids = batches.frequent_tokens(
-            [entry for entries in data.training for entry in entries],
-            read_config(target)["vocab_size"],
-            settings.vocabulary or DEFAULT_VOCABULARY,
-        )
         torch.manual_seed(settings.seed)
-        return new_drafter(target, layers, token_ids, settings.mlp_width)
+        return new_drafter(target, layers, vocabulary(), settings.mlp_width)
     drafter = fetch_drafter(job.init, target, data.sources[0], job.convention)
+    if settings.vocabulary:
+        head, ids = target_tensor(target, HEAD), drafter.token_ids
+        if ids.max() >= len(head) or not head[ids].to(drafter.head).equal(drafter.head):
+            raise SglEagleError(
+                f"{job.init} has a head of its own, with no rows for other tokens. "
+                "Drop --vocabulary."
+            )
+        drafter.cut_head(head, vocabulary())
     if drafter.network.window:
         drafter.network.window = None
         notes.append(
@@ -99,6 +110,10 @@ def _train(job: _Job, ranks: Ranks) -> list[float]:
     state = ranks.on_first(lambda: resume.read_state(out, run))
 
     drafter.to(ranks.device, arithmetic(ranks.device))
+    if settings.copy_heads:
+        groups = data.epoch(0, settings.seed, _FITTED_BATCH)[:_FITTED_BATCHES]
+        sample = (batches.load(group, ranks.device) for group in groups)
+        add_copy_heads(drafter, settings.copy_heads, sample, settings.seed)
     trainer = Trainer(drafter, target_tensor(target, HEAD), data, settings, ranks)
     if state:
         trainer.restore(state)
