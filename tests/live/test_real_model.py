@@ -4,8 +4,11 @@ import itertools
 import json
 import re
 import shlex
+import subprocess
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import openai
 import pytest
@@ -337,6 +340,16 @@ def test_acceptance_figures_are_current_after_one_short_request(chain, prompts):
     assert chain.metric("sglang:spec_accept_length") == length
     assert chain.metric("sglang:spec_accept_rate") == pytest.approx(correct / proposed)
     assert [chain.metric(name) for name in names] == [before[0] + proposed, before[1] + correct]
+
+
+def test_the_accept_length_benchmark_counts_the_servers_rounds(chain, prompts, tmp_path):
+    file = tmp_path / "prompts.txt"
+    file.write_text("\n".join(QUESTIONS[:2]))
+    script = Path(__file__).parents[2] / "benchmarks/accept_length.py"
+    command = [sys.executable, script, chain.url, file, "--max-tokens=12"]
+    printed = subprocess.check_output(command, text=True).split()[1]
+    rounds = sum(reply["meta_info"]["spec_verify_ct"] for reply in chain.generate(prompts[:2], 12))
+    assert float(printed) == pytest.approx(2 * 11 / rounds, abs=1e-3)
 
 
 def test_check_passes_a_model_that_does_not_think(chain):
