@@ -44,6 +44,10 @@ def arithmetic(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def _stored_head(head: Tensor, token_ids: Tensor) -> dict[str, Tensor]:
+    return {HEAD: head, "d2t": token_ids - torch.arange(len(token_ids))}
+
+
 @dataclass
 class Assembly:
     network: Drafter
@@ -70,7 +74,7 @@ class Assembly:
     def cut_head(self, target_head: Tensor, token_ids: Tensor) -> None:
         """From now on it proposes these tokens, by the target's own rows for them."""
         self.head, self.token_ids = target_head[token_ids], token_ids
-        self.untrained |= {HEAD: self.head, "d2t": token_ids - torch.arange(len(token_ids))}
+        self.untrained |= _stored_head(self.head, token_ids)
         self.network.config["draft_vocab_size"] = len(token_ids)
 
     def beyond_stock(self) -> list[str]:
@@ -98,7 +102,7 @@ def new_drafter(target: Path, layers: list[int], token_ids: Tensor, width: int |
     network = Drafter(config)
     network.norm.load_state_dict({"weight": target_tensor(target, TARGET_NORM)})
     head = target_tensor(target, HEAD)[token_ids]
-    untrained = {HEAD: head, "d2t": token_ids - torch.arange(len(token_ids))}
+    untrained = _stored_head(head, token_ids)
     return Assembly(network, target_tensor(target, TARGET_EMBEDDING), head, token_ids, untrained)
 
 
