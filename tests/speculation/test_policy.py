@@ -83,6 +83,42 @@ def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(cost, chances, noise, t
         assert min(seconds.values()) / seconds[None] > 0.97, batch
 
 
+def shared_cpu(batch, context, depth):
+    """Like the default model on a 2.0 GHz Xeon, whose speed jumps by a third between rounds."""
+    rows = batch * (depth + 1)
+    drafting = 10 + (7 + 0.3 * batch) * depth if depth else 1
+    return (92 + max(42, 20 + 2.4 * rows) + 0.5 * rows + 1.6 * batch + drafting) / 1000
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_jumps_in_speed_do_not_make_a_useless_drafter_look_free(seed):
+    simulation = Simulation(shared_cpu, noise=0.06, jump=1.35, seed=seed)
+    assert simulation.run([1] * 1200, USELESS).share_of_best > 0.97
+
+
+def test_a_few_bursts_at_each_load_are_enough_when_the_speed_jumps():
+    """As in a sweep: a short warm-up, then the loads in turn. One start alone varies by 2%."""
+    seconds = {batch: Counter() for batch in (1, 2, 4, 8, 16, 32, 64)}
+    for seed in range(24):
+        simulation = Simulation(shared_cpu, noise=0.06, jump=1.35, seed=seed)
+        for batch in seconds:
+            simulation.burst(simulation.texts(batch, FAIR, 24))
+        for batch in [*seconds] * 6:
+            texts = simulation.texts(batch, FAIR, 64)
+            for fixed in (None, 0, 1, 2, 3):
+                seconds[batch][fixed] += simulation.burst(texts, fixed)
+    for batch, each in seconds.items():
+        assert each[0] / each[None] > 0.98, batch
+        assert min(each.values()) / each[None] > 0.97, batch
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_first_round_at_each_new_depth_does_not_mislead(seed):
+    simulation = Simulation(dense_gpu, cold=1.3, seed=seed)
+    for batch in random.Random(seed).sample(BATCHES, len(BATCHES)):
+        assert simulation.run([batch] * 1000, GOOD).share_of_best > 0.97, batch
+
+
 def test_a_burst_takes_the_shallower_of_two_depths_whose_rounds_tie():
     def tie(batch, context, depth):
         return tokens_per_round(GOOD, depth) * (1 if depth else 1.5)

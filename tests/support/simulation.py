@@ -30,9 +30,17 @@ class Outcome:
 
 
 class Simulation:
-    """`cost(batch, context, depth)` gives seconds. Results reach the policy `delay` rounds late."""
+    """`cost(batch, context, depth)` gives seconds. Results reach the policy `delay` rounds late.
 
-    def __init__(self, cost, *, deepest=3, threshold=None, noise=0.02, delay=1, seed=0):
+    A neighbour comes and goes, and slows the machine by the factor `jump`. The first round at a new
+    depth reads longer by the factor `cold`.
+    """
+
+    def __init__(
+        self, cost, *, deepest=3, threshold=None, noise=0.02, delay=1, seed=0, jump=1, cold=1
+    ):
+        self._jump, self._cold = jump, cold
+        self._crowded, self._warm_depth = False, None
         self._cost, self._deepest, self._noise, self._delay = cost, deepest, noise, delay
         self._rng = random.Random(seed)
         self._policy = AutoPolicy(deepest)
@@ -49,11 +57,15 @@ class Simulation:
     def _accepted(self, chances, depth):
         return next((n for n in range(depth) if self._rng.random() >= chances[n]), depth)
 
-    def _disturbance(self):
+    def _disturbance(self, depth):
         """The machine's speed wanders, each round jitters, and now and then one stalls."""
         self._slowness = 0.99 * self._slowness + self._rng.gauss(0, self._noise / 5)
         stall = 3 if self._rng.random() < 0.01 else 1
-        return stall * math.exp(self._slowness + self._rng.gauss(0, self._noise))
+        if self._jump != 1 and self._rng.random() < 0.08:
+            self._crowded = not self._crowded
+        crowding = self._jump if self._crowded else 1
+        cold, self._warm_depth = (1 if depth == self._warm_depth else self._cold), depth
+        return stall * crowding * cold * math.exp(self._slowness + self._rng.gauss(0, self._noise))
 
     def _round(self, left, accept, context):
         """`accept(request, depth)` counts drafts. Gives the depth, seconds and those counts."""
@@ -61,7 +73,7 @@ class Simulation:
         round_ = self._schedule.next_round(list(left), [context] * len(left))
         seconds = self._cost(len(left), context, round_.depth)
         accepted = [accept(request, round_.depth) for request in left]
-        self._in_flight.append((round_, accepted, seconds * self._disturbance()))
+        self._in_flight.append((round_, accepted, seconds * self._disturbance(round_.depth)))
         if len(self._in_flight) > self._delay:
             ended, counts, measured = self._in_flight.popleft()
             if ended.load is not None:

@@ -1,4 +1,4 @@
-"""What the depth policy knows, and how surely: what a round costs and the tokens it gives."""
+"""The tokens that a round gives at each depth, and how surely the depth policy knows it."""
 
 import copy
 from collections.abc import Sequence
@@ -6,61 +6,9 @@ from typing import Self
 
 import numpy as np
 
-# Standard deviations of the log cost of the deepest depth against depth 0: before any measurement,
-# from one band of load to the next, and as it drifts over a round.
-_UNKNOWN = 0.4
-_NEXT_BAND = 0.2
-_DRIFT = 0.002
 # Acceptance is forgotten over this many rounds, or sooner if this many new drafts replace it.
 _MEMORY_ROUNDS = 400
 _MEMORY_DRAFTS = 2000
-
-
-class Costs:
-    """The log time of a round at each depth, up to a constant: a Kalman filter over differences.
-
-    A machine's speed wanders far more than the ratio of two depths does, so only rounds that ran
-    back to back are compared.
-    """
-
-    def __init__(self, deepest: int) -> None:
-        depths = np.arange(deepest + 1)
-        share = depths / deepest
-        # A cost is one part for drafting at all, one in proportion to depth, and one for each
-        # step. So measuring one depth informs the others, but least of all depth 0.
-        drafts = np.sign(depths)
-        self._shape = (
-            0.4 * np.outer(drafts, drafts)
-            + 0.45 * np.outer(share, share)
-            + 0.15 * np.minimum.outer(share, share)
-        )
-        self.mean = np.log1p(0.15 * depths)
-        self._covariance = _UNKNOWN**2 * self._shape
-
-    def moved(self, bands: int) -> Self:
-        """A guess for a load this many bands away."""
-        guess = copy.deepcopy(self)
-        guess._covariance += min(_UNKNOWN, _NEXT_BAND * bands) ** 2 * self._shape
-        return guess
-
-    def age(self, rounds: int) -> None:
-        self._covariance += rounds * _DRIFT**2 * self._shape
-
-    def compare(self, first: int, second: int, log_ratio: float, error: float) -> None:
-        """A round at depth `second` took this much longer than one at depth `first`."""
-        surprise = log_ratio - self.mean[second] + self.mean[first]
-        if abs(surprise) > 3 * np.hypot(self.doubt(first)[second], error):
-            # The estimate was far off, so those of the other depths may be too.
-            self._covariance += min(abs(surprise), _UNKNOWN) ** 2 * self._shape
-        spread = self._covariance[second] - self._covariance[first]
-        gain = spread / (spread[second] - spread[first] + error**2)
-        self.mean += gain * surprise
-        self._covariance -= np.outer(gain, spread)
-
-    def doubt(self, depth: int) -> np.ndarray:
-        """The standard deviation of each depth's cost against that of `depth`."""
-        own = self._covariance.diagonal()
-        return np.sqrt(np.abs(own + own[depth] - 2 * self._covariance[depth]))
 
 
 class Acceptance:

@@ -9,12 +9,12 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 
+from sgl_eagle.speculation.costs import Costs
 from sgl_eagle.speculation.depths import Load
-from sgl_eagle.speculation.estimates import Acceptance, Costs
+from sgl_eagle.speculation.estimates import Acceptance
 
 HOLD_ROUNDS = 8
 # The median of three drops the first round's one-off costs.
@@ -33,7 +33,6 @@ OPTIMISM = 1.5  # in standard deviations
 
 @dataclass
 class _Band:
-    costs: Costs
     depth: int
     credit: float = SAVINGS  # in rounds at `depth`
 
@@ -44,26 +43,28 @@ class AutoPolicy:
         # Deeper drafts spread a burst's requests further apart.
         self._spreads = np.sqrt(np.arange(deepest + 1))
         self._bands: dict[Load, _Band] = {}
+        self._costs = Costs(deepest)
         self._acceptance: dict[int, Acceptance] = {}  # by band of context
         self._rounds_since_decision = 0
         self._last_decision: tuple[Load, int] | None = None
-        # The latest log times at one load and depth, and the depth and median of the run before.
-        self._run: deque[float] = deque(maxlen=5)
+        # The latest log times at one load and depth, and the depth and times of the run before.
+        self._run: deque[float] = deque(maxlen=TRIAL_ROUNDS)
         self._run_of: tuple[Load, int] | None = None
-        self._run_before: tuple[int, float] | None = None
-        self._jitter = 0.05  # between the log times of like rounds
+        self._run_before: tuple[int, list[float]] | None = None
 
     def _band(self, load: Load) -> _Band:
         def distance(other: Load) -> int:
             return abs(other.batch - load.batch) + abs(other.context - load.context)
 
+        if load in self._bands:
+            return self._bands[load]
+        self._costs.add(load)
         if not self._bands:
-            self._bands[load] = _Band(Costs(self._deepest), self._deepest)
+            self._bands[load] = _Band(self._deepest)
             self._acceptance[load.context] = Acceptance(self._deepest)
-        elif load not in self._bands:
+        else:
             nearest = min(self._bands, key=distance)
-            known = self._bands[nearest]
-            self._bands[load] = _Band(known.costs.moved(distance(nearest)), known.depth)
+            self._bands[load] = _Band(self._bands[nearest].depth)
             if load.context not in self._acceptance:
                 self._acceptance[load.context] = self._acceptance[nearest.context].moved()
         return self._bands[load]
@@ -75,10 +76,10 @@ class AutoPolicy:
         """
         band = self._band(load)
         self._settle_rounds()
-        speed = self._acceptance[load.context].log_tokens() - band.costs.mean
-        speed -= drag * self._spreads
+        cost = self._costs.mean(load)
+        speed = self._acceptance[load.context].log_tokens() - cost - drag * self._spreads
         # Wrongly drafting is slower than no speculation, while wrongly resting only forgoes a gain.
-        judged = speed - np.minimum(band.costs.doubt(0) / 2, CAUTION)
+        judged = speed - np.minimum(self._costs.doubt(load, 0) / 2, CAUTION)
         best = int(judged.argmax())
         if judged[best] > judged[band.depth] + MARGIN:
             band.depth = best
@@ -88,7 +89,7 @@ class AutoPolicy:
             depth = self._contender(load, drag)
         if depth != band.depth:
             rounds = TRIAL_ROUNDS
-            length = math.exp(band.costs.mean[depth] - band.costs.mean[band.depth])
+            length = math.exp(cost[depth] - cost[band.depth])
             loss = 1 - math.exp(speed[depth] - speed[band.depth])
             band.credit -= max(rounds * length * loss, LEAST_CHARGE)
         self._last_decision = load, depth
@@ -100,7 +101,7 @@ class AutoPolicy:
             load, _ = self._last_decision
             band = self._bands[load]
             band.credit = min(band.credit + BUDGET * rounds, SAVINGS)
-            band.costs.age(rounds)
+            self._costs.age(load, rounds)
             self._acceptance[load.context].age(rounds)
 
     def _contender(self, load: Load, drag: float) -> int:
@@ -110,7 +111,7 @@ class AutoPolicy:
         tokens -= drag * self._spreads
         # A band with savings to spare looks further, or one bad measurement could stand for good.
         optimism = OPTIMISM * (2 if band.credit >= SAVINGS else 1)
-        hope = tokens - band.costs.mean + optimism * band.costs.doubt(band.depth)
+        hope = tokens - self._costs.mean(load) + optimism * self._costs.doubt(load, band.depth)
         hope[band.depth] += MARGIN
         return int(hope.argmax())
 
@@ -119,17 +120,14 @@ class AutoPolicy:
 
     def record_time(self, load: Load, depth: int, seconds: float) -> None:
         self._rounds_since_decision += 1
-        time, run = math.log(max(seconds, 1e-9)), self._run
-        if self._run_of == (load, depth):
-            self._jitter += (min(abs(time - run[-1]), 0.5) - self._jitter) / 32
-        else:
+        run = self._run
+        if self._run_of != (load, depth):
             self._run_before = None
-            if self._run_of and self._run_of[0] == load and len(run) >= TRIAL_ROUNDS:
-                self._run_before = self._run_of[1], median(run)
+            if self._run_of and self._run_of[0] == load and len(run) == TRIAL_ROUNDS:
+                self._run_before = self._run_of[1], list(run)
             self._run_of = load, depth
             run.clear()
-        run.append(time)
+        run.append(math.log(max(seconds, 1e-9)))
         if len(run) == TRIAL_ROUNDS and self._run_before is not None:
-            before, time_before = self._run_before
-            error = math.hypot(self._jitter, 0.01)
-            self._bands[load].costs.compare(before, depth, median(run) - time_before, error)
+            self._costs.compare(load, *self._run_before, depth, list(run))
+            self._run_before = None
