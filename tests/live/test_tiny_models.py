@@ -93,7 +93,9 @@ def switching(request, tmp_path_factory, tiny_llama):
 def test_matches_transformers_while_the_depth_tunes_itself(switching):
     server, target, _ = switching
     assert_matches_transformers(server, target)
-    server.generate([5, 6, 7], 300, ignore_eos=True)
+    # Short replies, since a long one falls into a loop that the drafter never guesses.
+    for prompt in tiny.prompts(40, seed=1):
+        server.generate(prompt, 8, ignore_eos=True)
     counts = server.info()["internal_states"][0]["speculation"]
     assert counts["depth"] > 0  # The first rank's clock decides.
     assert counts["switches"] == server.metric("sgl_eagle:depth_switches_total") > 2
