@@ -41,6 +41,7 @@ def record(file):
         if not seen["caches"]:
             seen["launched"].clear()  # The check at start launches every kernel.
         result = forward(worker, batch, *args, **kwargs)
+        worker.draft_worker.write_backlog()
         runner = worker.draft_worker.draft_runner
         keys, values = runner.token_to_kv_pool.get_kv_buffer(0)
         for row, request in enumerate(batch.reqs):

@@ -17,6 +17,7 @@ from sglang.srt.speculative.eagle_info import EagleDraftExtendInput, EagleDraftI
 from torch import Tensor
 
 from sgl_eagle.adapter import BEFORE_1
+from sgl_eagle.cpu.backlog import Backlog, Rows
 from sgl_eagle.speculation.draft_worker import DraftWorker
 from sgl_eagle.speculation.kernels import uses_triton
 from sgl_eagle.speculation.worker import EagleWorker
@@ -43,27 +44,37 @@ class CpuDraftWorker(DraftWorker):
     skip_first_draft: Callable[[], bool]
 
     @cached_property
+    def _backlog(self) -> Backlog:
+        return Backlog()
+
+    @cached_property
     def _writes_directly(self) -> bool:
         model = self.draft_runner.model
         is_llama = type(model).__name__ == "LlamaForCausalLMEagle3"
         return is_llama and not model.model.is_mrope_enabled and not uses_triton()
 
-    def _write_kv(
-        self, batch: ScheduleBatch, tokens: Tensor, positions: Tensor, states: Tensor
-    ) -> None:
-        """One row for each of the batch's new slots: the next token, and the target's states."""
-        rows = ForwardBatch(
+    def write_backlog(self) -> None:
+        """Must run before anything else reads or writes the drafter's cache."""
+        if (rows := self._backlog.take()) is None:
+            return
+        # A pass that stops before attention needs no requests.
+        nobody = rows.slots[:0]
+        batch = ForwardBatch(
             forward_mode=ForwardMode.DRAFT_EXTEND_V2,
-            batch_size=len(batch.reqs),
-            input_ids=tokens,
-            req_pool_indices=batch.req_pool_indices,
-            seq_lens=batch.seq_lens,
-            seq_lens_sum=batch.seq_lens_sum,
-            out_cache_loc=batch.out_cache_loc,
-            spec_info=EagleDraftExtendInput(hidden_states=states, kv_only=True),
+            batch_size=0,
+            input_ids=rows.tokens,
+            req_pool_indices=nobody,
+            seq_lens=nobody,
+            seq_lens_sum=0,
+            out_cache_loc=rows.slots,
+            spec_info=EagleDraftExtendInput(hidden_states=rows.states, kv_only=True),
         )
         with forward_context(ForwardContext(attn_backend=self.draft_runner.attn_backend)):
-            self.draft_runner.model.forward(tokens, positions, rows)
+            self.draft_runner.model.forward(rows.tokens, rows.positions, batch)
+
+    def draft(self, *args: Any, **kwargs: Any) -> Any:
+        self.write_backlog()
+        return super().draft(*args, **kwargs)
 
     def _leave_no_draft(self, draft: EagleDraftInput) -> EagleDraftInput:
         """Of the shapes that SGLang passes on to the next round, which will not read them."""
@@ -78,9 +89,12 @@ class CpuDraftWorker(DraftWorker):
     ) -> None:
         if self.kv_only and self._writes_directly:
             tokens, states = result.next_token_ids, result.logits_output.hidden_states
-            self._write_kv(batch, tokens, batch.spec_info.positions, states)
+            self._backlog.add(Rows(batch.out_cache_loc, tokens, batch.spec_info.positions, states))
+            if self._backlog.is_full:
+                self.write_backlog()
             self._leave_no_draft(result.next_draft_input)
         else:
+            self.write_backlog()
             super()._draft_extend_for_decode(batch, result, **options)
 
     def _draft_extend_for_prefill(
@@ -112,6 +126,7 @@ class CpuDraftWorker(DraftWorker):
                 )
             if splits:
                 extend = self._draft_extend_for_prefill_split
+        self.write_backlog()
         return extend(batch, target_hidden_states=states, **inputs)
 
     def _write_prompt_kv(self, batch: ScheduleBatch, states: Tensor, next_tokens: Tensor) -> Tensor:
@@ -121,7 +136,8 @@ class CpuDraftWorker(DraftWorker):
         tokens[torch.tensor(batch.extend_lens).cumsum(0) - 1] = tails
         spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)
         positions = torch.cat([torch.arange(start, start + rows) for start, rows in spans])
-        self._write_kv(batch, tokens, positions, states)
+        self._backlog.add(Rows(batch.out_cache_loc, tokens, positions, states))
+        self.write_backlog()
         return tails
 
 

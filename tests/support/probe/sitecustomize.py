@@ -1,7 +1,8 @@
 """With this folder on a server's PYTHONPATH, tests see inside its worker.
 
 A request whose id starts with `probe` leaves the drafter's state after each pass in PROBE_FOLDER.
-One whose id starts with `probe-whole` is prefilled by the whole drafter.
+One whose id starts with `probe-whole` is prefilled by the whole drafter. For `probe-late`, which
+ends before drafting resumes, the CPU's backlog of rows is written first.
 
 Each rank also gets a false clock. By the first rank's, drafting is free. By any other's, it is
 ruinous.
@@ -44,6 +45,8 @@ def _install(module):
             drafter.can_skip_drafts = False
         result = forward(worker, batch, *args, **kwargs)
         drafter.can_skip_drafts = can_skip
+        if any(request.rid == "probe-late" for request in batch.reqs):
+            drafter.write_backlog()
         for row, request in enumerate(batch.reqs):
             if request.rid.startswith("probe") and rank == 0:
                 states = passes.setdefault(request.rid, [])
