@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,21 @@ class Model:
         if not Path(self.name).expanduser().is_dir():
             for pattern in _WEIGHT_FORMATS:
                 wanted = [*_SMALL_FILES, pattern] if weights else _SMALL_FILES
-                patterns = {"allow_patterns": wanted, "ignore_patterns": _OTHER_COPIES}
-                folder = Path(self._from_hub("snapshot_download", **patterns))
+                folder = self._snapshot(folder.name, wanted)
                 if not weights or any(folder.glob(pattern)):
                     break
         if weights and not has_weights(folder):
             raise SglEagleError(f"the {self.role} {self.name} has no weights (*.safetensors)")
         return folder
+
+    def _snapshot(self, commit: str, wanted: list[str]) -> Path:
+        """The files of the config's commit. A mirror may name a newer one that it does not hold."""
+        patterns = {"allow_patterns": wanted, "ignore_patterns": _OTHER_COPIES}
+        try:
+            return Path(replace(self, revision=commit)._from_hub("snapshot_download", **patterns))
+        except SglEagleError:
+            # With the hub out of reach, the client turns to its cache only for a branch or a tag.
+            return Path(self._from_hub("snapshot_download", **patterns))
 
     def _from_hub(self, function: str, **arguments: Any) -> str:
         import huggingface_hub
