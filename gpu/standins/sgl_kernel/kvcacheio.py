@@ -1,0 +1,3 @@
+from sgl_kernel import absent
+
+__getattr__ = absent
