@@ -10,7 +10,7 @@ export PYTHONSAFEPATH := 1
 PACKAGE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '-e ".[cuda,dev]"' \
 	|| echo '-c constraints.txt -e ".[dev]"')
 
-.PHONY: serve test test-full lint setup
+.PHONY: serve test test-full lint setup gpu-bundle
 
 serve: $(INSTALLED)  ## make serve ARGS="MODEL --port 8000"
 	exec $(BIN)/sgl-eagle serve $(ARGS)
@@ -26,6 +26,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-bundle: $(INSTALLED)  ## see docs/gpu-bundle.md
+	$(BIN)/python gpu/pack.py
 
 setup: $(INSTALLED)
 
