@@ -7,9 +7,9 @@ from sgl_eagle.check.evidence import (
     Drafts,
     Reply,
     Served,
+    read_metrics,
     read_served,
     read_stream,
-    read_vllm_drafts,
     read_whole,
 )
 from sgl_eagle.errors import UsageError
@@ -83,6 +83,6 @@ def test_the_counters_of_vllm_are_summed_over_engines_and_subtracted():
             lines.append(f"# TYPE {stem}_total counter")
             lines += [f'{stem}_total{{engine="{n}"}} {count * scale}.0' for n in (0, 1)]
             lines += [f"# TYPE {stem}_created gauge", f'{stem}_created{{engine="0"}} 1.7e+09']
-        return read_vllm_drafts("\n".join(lines))
+        return read_metrics("\n".join(lines), "vllm")
 
     assert metrics(5).plus(metrics(4), -1) == Drafts(rounds=20, tokens=50, proposed=60, accepted=30)

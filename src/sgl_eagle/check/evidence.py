@@ -8,12 +8,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from sgl_eagle.errors import UsageError
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name and SGLang's
+ENGINES = ("sglang", "vllm", "llamacpp")  # as each names itself in /v1/models
 OUT_OF_TIME = "time"  # The finish reason of a stream that we stopped reading.
 
 
 @dataclass(frozen=True)
 class Served:
-    """A model on a server. `engine` is "sglang", "vllm" or None for any other."""
+    """A model on a server. `engine` is one of ENGINES, or None for any other."""
 
     model: str
     engine: str | None = None
@@ -93,8 +94,11 @@ def read_served(listing: Any, wanted: str | None) -> Served:
         wanted = bases[0]
     elif wanted not in cards:
         raise UsageError(f"the server has no model {wanted}. Pick one with --model: {names}")
-    owner, context = cards[wanted].get("owned_by"), cards[wanted].get("max_model_len")
-    return Served(wanted, owner if owner in ("sglang", "vllm") else None, int(context or 0) or None)
+    card = cards[wanted]
+    owner, context = card.get("owned_by"), card.get("max_model_len")
+    if owner == "llamacpp":
+        context = (card.get("meta") or {}).get("n_ctx")
+    return Served(wanted, owner if owner in ENGINES else None, int(context or 0) or None)
 
 
 def read_whole(body: Any) -> Reply:
@@ -134,11 +138,11 @@ def _read(bodies: list[Any], choices: list[Any], key: str, finish: str) -> Reply
     return Reply(joined("content"), thoughts, finish, tuple(ids), drafts)
 
 
-def read_vllm_drafts(metrics: str) -> Drafts:
-    """vLLM's counters since its start, summed over its engines."""
+def read_metrics(metrics: str, engine: str) -> Drafts:
+    """The counters of vLLM or llama.cpp since its start, summed over its engines."""
     samples = [s for family in text_string_to_metric_families(metrics) for s in family.samples]
     rounds, proposed, accepted = (
-        int(sum(s.value for s in samples if s.name == f"vllm:spec_decode_num_{name}_total"))
+        int(sum(s.value for s in samples if s.name == f"{engine}:spec_decode_num_{name}_total"))
         for name in ("drafts", "draft_tokens", "accepted_tokens")
     )
     return Drafts(rounds, rounds + accepted, proposed, accepted)

@@ -61,6 +61,8 @@ def _names(fields: list[str]) -> str:
 
 def _set_parser(evidence: Evidence) -> str:
     served = evidence.served
+    if served.engine == "llamacpp":  # It has no named parsers, and derives one from the template.
+        return "Restart the server with --jinja --reasoning-format deepseek."
     name = parser_for(served.model, evidence.rendered, served.engine)
     if name and name != evidence.parser:
         flag = f"--reasoning-parser {name}"
@@ -145,6 +147,8 @@ def _answers(evidence: Evidence) -> Finding:
         return Finding("fail", detail, fix)
     if opens_thinking(evidence.rendered):
         fix = f"The parser never saw the think block end. {_set_parser(evidence)}"
+    elif evidence.served.engine == "llamacpp":
+        fix = "If the model does not think, restart with --reasoning-format none."
     else:
         fix = (
             f"The parser{f' {evidence.parser}' if evidence.parser else ''} takes the answer for "

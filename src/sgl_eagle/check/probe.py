@@ -18,9 +18,9 @@ from sgl_eagle.check.evidence import (
     Exchange,
     Reply,
     Served,
+    read_metrics,
     read_served,
     read_stream,
-    read_vllm_drafts,
     read_whole,
 )
 from sgl_eagle.client import Client, RequestError, for_each
@@ -137,10 +137,13 @@ class _Probe:
 
     async def _render(self) -> str | None:
         chat = self._chat(self._settings.prompts[0])
-        tokens = (await self._client.post("/tokenize", chat))["tokens"]
-        body = {"model": self._served.model, "tokens": tokens, "skip_special_tokens": False}
-        reply = await self._client.post("/detokenize", body)
-        text = reply.get("text") or reply["prompt"]  # SGLang's name, or vLLM's
+        if self._served.engine == "llamacpp":  # Its /tokenize takes no messages.
+            reply = await self._client.post("/apply-template", chat)
+        else:
+            tokens = (await self._client.post("/tokenize", chat))["tokens"]
+            body = {"model": self._served.model, "tokens": tokens, "skip_special_tokens": False}
+            reply = await self._client.post("/detokenize", body)
+        text = reply.get("text") or reply["prompt"]  # SGLang's name, or the others'
         return text if isinstance(text, str) else None
 
     async def _parser(self) -> str | None:
@@ -150,9 +153,9 @@ class _Probe:
         return None if name in (None, "none") else str(name)
 
     async def _counters(self) -> Drafts | None:
-        if self._served.engine != "vllm":
+        if (engine := self._served.engine) not in ("vllm", "llamacpp"):
             return None
-        return read_vllm_drafts(await self._client.text("/metrics"))
+        return read_metrics(await self._client.text("/metrics"), engine)
 
     def _chat(self, prompt: str) -> dict[str, Any]:
         body: dict[str, Any] = {
