@@ -8,7 +8,7 @@ import prometheus_client
 import pytest
 
 from sgl_eagle.bench.advice import advise
-from sgl_eagle.bench.counters import cell_drafts, sglang_counters, vllm_counters
+from sgl_eagle.bench.counters import cell_drafts, prometheus_counters, sglang_counters
 from sgl_eagle.bench.intervals import Estimate, ratio_of_sums
 from sgl_eagle.bench.notes import warnings
 from sgl_eagle.bench.results import Drafts
@@ -68,7 +68,7 @@ def test_vllms_counters_are_summed_over_engines():
             drafts.labels(engine).inc(10)
             for position, count in enumerate([6, 3]):
                 accepted.labels(engine, position).inc(count)
-        return vllm_counters(prometheus_client.generate_latest(registry).decode())
+        return prometheus_counters(prometheus_client.generate_latest(registry).decode())
 
     # 20 drafted rounds give 38 tokens, so 5 rounds were not drafted.
     assert cell_drafts(after_work(), after_work(), [[]], 43, None) == Drafts(

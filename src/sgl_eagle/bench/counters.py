@@ -21,14 +21,15 @@ def sglang_counters(server_info: dict[str, Any]) -> Counter:
     return totals
 
 
-def vllm_counters(metrics: str) -> Counter:
-    """Summed over engines. vLLM counts only drafted rounds, and not how deep each went."""
+def prometheus_counters(metrics: str) -> Counter:
+    """Summed over engines. vLLM and llama.cpp count only drafted rounds, and not their depth."""
     totals: Counter = Counter()
     for family in text_string_to_metric_families(metrics):
         for sample in family.samples:
-            if sample.name == "vllm:spec_decode_num_drafts_total":
+            name = sample.name.partition(":")[2]
+            if name == "spec_decode_num_drafts_total":
                 totals["drafted_rounds"] += int(sample.value)
-            elif sample.name == "vllm:spec_decode_num_accepted_tokens_per_pos_total":
+            elif name == "spec_decode_num_accepted_tokens_per_pos_total":
                 totals["accepted", int(sample.labels["position"])] += int(sample.value)
     return totals
 
@@ -50,7 +51,7 @@ def cell_drafts(
     proposed, accepted, switches = by_position("proposed"), by_position("accepted"), None
     if "switches" in after:
         switches = after["switches"] - before["switches"]
-    elif "drafted_rounds" in after:
+    elif after["drafted_rounds"]:  # llama.cpp has the counter even if it never drafts.
         drafted = after["drafted_rounds"] - before["drafted_rounds"]
         # A round gives one token more than it accepts, unless the reply ends inside it.
         rounds = max(drafted, decoded_tokens - sum(accepted))

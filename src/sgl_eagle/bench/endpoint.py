@@ -1,4 +1,4 @@
-"""A running server, and what SGLang and vLLM each offer beside the OpenAI routes."""
+"""A running server, and what SGLang, vLLM and llama.cpp each offer beside the OpenAI routes."""
 
 import contextlib
 import uuid
@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sgl_eagle.bench.counters import sglang_counters, vllm_counters
+from sgl_eagle.bench.counters import prometheus_counters, sglang_counters
 from sgl_eagle.client import Client, RequestError
 from sgl_eagle.errors import SglEagleError
 
@@ -28,6 +28,41 @@ _SGLANG_FACTS = (
     "speculative_disable_batch_threshold",
 )
 _CONTROL_SECONDS = 90
+
+
+async def _erase_slots(client: Client, slots: int) -> None:
+    for slot in range(slots):
+        await client.text(f"/slots/{slot}?action=erase", {})
+
+
+async def _erasing_empties_cache(client: Client, slots: int) -> bool:
+    """llama.cpp may refuse to erase, or restore a prompt from a second cache that has no flush."""
+
+    async def cached_tokens(word: str) -> int:
+        reply = await client.post("/completion", {"prompt": f"{word} " * 32, "n_predict": 1})
+        return reply["timings"]["cache_n"]
+
+    try:
+        await _erase_slots(client, slots)
+        await cached_tokens("one")
+        await cached_tokens("two")  # This moves the first prompt to the second cache.
+        await _erase_slots(client, slots)
+        return await cached_tokens("one") == 0
+    except (RequestError, KeyError, TypeError):
+        return False
+
+
+async def _llamacpp_facts(client: Client) -> dict[str, Any]:
+    props = {}
+    with contextlib.suppress(RequestError):
+        props = await client.get("/props")
+    slots = props.get("total_slots")
+    flushes = slots and await _erasing_empties_cache(client, slots)
+    return {
+        "version": props.get("build_info"),
+        "request_limit": slots,
+        "prompt_cache": "flushed" if flushes else "off",
+    }
 
 
 @dataclass(frozen=True)
@@ -59,6 +94,8 @@ class Endpoint:
             elif facts["engine"] == "vllm":
                 with contextlib.suppress(RequestError):
                     facts["version"] = (await client.get("/version")).get("version")
+            elif facts["engine"] == "llamacpp":
+                facts |= await _llamacpp_facts(client)
         return cls(url, api_key, {k: v for k, v in facts.items() if v is not None})
 
     @property
@@ -94,6 +131,11 @@ class Endpoint:
         # vLLM flushes only in its development mode. A new salt hides what is cached just as well.
         if self.engine in ("sglang", "vllm"):
             fields["cache_salt"] = uuid.uuid4().hex
+        elif self.facts.get("prompt_cache") == "flushed":
+            async with self.client() as client:
+                await _erase_slots(client, self.facts["request_limit"])
+        elif self.engine == "llamacpp":
+            fields["cache_prompt"] = False
         return fields
 
     async def counters(self) -> Counter:
@@ -101,19 +143,22 @@ class Endpoint:
         async with self.client() as client:
             if self.engine == "sglang":
                 return sglang_counters(await client.get("/server_info"))
-            if self.engine == "vllm":
+            if self.engine in ("vllm", "llamacpp"):
                 await client.text("/health")
                 with contextlib.suppress(RequestError):
-                    return vllm_counters(await client.text("/metrics"))
+                    return prometheus_counters(await client.text("/metrics"))
             await client.get("/v1/models")
         return Counter()
 
     async def characters_per_token(self, text: str) -> float:
         async with self.client() as client:
             try:
+                if self.engine == "llamacpp":
+                    reply = await client.post("/tokenize", {"content": text})
+                    return round(len(text) / len(reply["tokens"]), 3)
                 reply = await client.post(
                     "/tokenize", {"model": self.facts["model"], "prompt": text}
                 )
                 return round(len(text) / reply["count"], 3)
-            except (RequestError, KeyError, TypeError):
+            except (RequestError, KeyError, TypeError, ZeroDivisionError):
                 return 4.0  # The report gives the prompts' real lengths.

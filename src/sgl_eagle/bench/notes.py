@@ -74,8 +74,13 @@ def warnings(results: Results, rows: Sequence[Row]) -> list[str]:
             continue
         if (limit := facts.get("request_limit")) and limit < max(settings.concurrency):
             found.append(f"{arm.name} runs at most {limit} requests at once, and queues the rest.")
-        if facts.get("engine") not in ("sglang", "vllm"):
-            found.append(f"{arm.name} is neither SGLang nor vLLM, so its cache was not flushed.")
+        if facts.get("prompt_cache") == "off":
+            found.append(
+                f"{arm.name} ran with no prompt cache, as it could not be flushed. Start it with "
+                "--cache-ram 0 and --slot-save-path DIR."
+            )
+        elif facts.get("engine") not in ("sglang", "vllm") and "prompt_cache" not in facts:
+            found.append(f"{arm.name} has no known way to flush its cache, so it was not flushed.")
     if len({str(facts.get("model")) for facts in results.servers.values()}) > 1:
         found.append("The servers name different models.")
     if results.machine.device == "gpu" and results.interleaved and len(settings.arms) > 1:
