@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -67,7 +66,7 @@ class Server:
             raise RuntimeError(f"the server '{self.name}' did not start: see its lines above")
 
     def close(self) -> None:
-        self._process.send_signal(signal.SIGINT)
+        self._process.terminate()
         self._process.wait()
         self._relay.join()
 
