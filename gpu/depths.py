@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from transformers import LlamaConfig
 
@@ -34,7 +35,7 @@ USERS = [1, 2, 4, 8, 16, 32, 64]
 SHORT, LONG, PAIRS = 8, 72, 3
 
 
-def write_models(folder: Path, shape: dict[str, int]) -> tuple[Path, Path]:
+def write_models(folder: Path, shape: dict[str, Any]) -> tuple[Path, Path]:
     """Only configs and a tokenizer: the server makes up the weights."""
     target, drafter = tiny.llama(folder)
     config = LlamaConfig(**shape, max_position_embeddings=2048).to_dict()
