@@ -78,10 +78,13 @@ def accept_kernel(
 ) -> None:
     request = tl.program_id(0)
     root, path_ptr = request * width, paths_ptr + request * depth
-    for start in range(0, width, _BLOCK):
+    # Under NumPy 2.5, Triton 3.6's interpreter cannot take `range` of a run-time value.
+    start = tl.full((), 0, tl.int32)
+    while start < width:
         nodes = start + tl.arange(0, _BLOCK)
         tokens = tl.load(tokens_ptr + root + nodes, mask=nodes < width)
         tl.store(narrowed_ptr + root + nodes, tokens, mask=nodes < width)
+        start += _BLOCK
 
     row, child = tl.load(rows_ptr + root), tl.load(children_ptr + root)
     tl.store(path_ptr, row)
@@ -95,8 +98,9 @@ def accept_kernel(
         else:
             child = tl.load(siblings_ptr + root + child)
     tl.store(lengths_ptr + request, length)
-    for step in range(length, depth):
-        tl.store(path_ptr + step, -1)
+    while length < depth:
+        tl.store(path_ptr + length, -1)
+        length += 1
 
 
 def _example(shape: Shape, batch: int, device: torch.device) -> tuple:
