@@ -18,9 +18,9 @@ def known(*loads):
     return costs
 
 
-def measure(costs, load, log_ratio, times=1):
-    for _ in range(times):
-        costs.compare(load, 0, [0.0] * 3, 3, [log_ratio] * 3)
+def measure(costs, load, log_ratio):
+    for _ in range(4):
+        costs.compare(load, 0, 3, log_ratio)
 
 
 def deepest(costs, load):
@@ -34,7 +34,7 @@ def test_a_measurement_informs_near_bands_more_than_far_ones():
     measure(costs, ONE, 0.9)
     assert deepest(costs, ONE) == pytest.approx(0.9, abs=0.01)
     assert deepest(costs, ONE) > deepest(costs, near) > deepest(costs, far) > before
-    assert costs.doubt(ONE, 0)[3] < costs.doubt(near, 0)[3] < costs.doubt(far, 0)[3]
+    assert costs.std(ONE, 0)[3] < costs.std(near, 0)[3] < costs.std(far, 0)[3]
 
 
 def test_a_new_band_starts_between_its_neighbours():
@@ -45,17 +45,14 @@ def test_a_new_band_starts_between_its_neighbours():
     assert deepest(costs, Load(2, 0)) == pytest.approx(0.5, abs=0.01)
 
 
-def test_one_outlier_is_passed_over_and_a_second_is_believed():
+def test_a_draft_that_measures_as_free_still_costs_something():
     costs = known(ONE)
-    measure(costs, ONE, 0.3, times=4)
-    measure(costs, ONE, 0.8)
-    assert deepest(costs, ONE) == pytest.approx(0.3, abs=0.01)
-    measure(costs, ONE, 0.8)
-    assert deepest(costs, ONE) == pytest.approx(0.8, abs=0.01)
+    costs.compare(ONE, 0, 1, -0.3)
+    assert costs.mean(ONE)[1] == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_whatever_the_clock_says_a_deeper_round_costs_more(seed):
+def test_whatever_the_clock_says_the_estimates_stay_finite(seed):
     rng = random.Random(seed)
     loads = rng.sample([Load(batch, context) for batch in range(16) for context in range(6)], 30)
     costs = Costs(3)
@@ -64,9 +61,7 @@ def test_whatever_the_clock_says_a_deeper_round_costs_more(seed):
         for _ in range(20):
             load = rng.choice(loads[:count])
             first, second = rng.sample(range(4), 2)
-            level, noise = rng.gauss(0, 0.3), rng.choice([0, 0.02, 0.3])
-            before, after = ([rng.gauss(at, noise) for _ in range(3)] for at in (0, level))
             costs.age(load, 8)
-            costs.compare(load, first, before, second, after)
-            assert (np.diff(costs.mean(load)) > 0).all()
-            assert np.isfinite(costs.doubt(load, 0)).all()
+            costs.compare(load, first, second, rng.gauss(0, 0.3))
+            assert np.isfinite(costs.mean(load)).all()
+            assert np.isfinite(costs.std(load, 0)).all()

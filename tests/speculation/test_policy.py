@@ -7,47 +7,19 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from support.simulation import Simulation, tokens_per_round
+from support.simulation import (
+    FAIR,
+    GOOD,
+    LONG,
+    MACHINES,
+    USELESS,
+    Simulation,
+    dense_gpu,
+    kimi,
+    tokens_per_round,
+)
 
-GOOD = [0.75, 0.7, 0.65, 0.6, 0.6, 0.6, 0.6]
-FAIR = [0.48, 0.45, 0.45]
-USELESS = [0.0, 0.0, 0.0]
 BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
-LONG = 21_000
-
-
-def kimi(batch, context, depth):
-    """Gives the speedups at depth 3 that were published for Kimi-K2.6 on 8x RTX PRO 6000.
-
-    They are 1.23, 1.48 and 0.94 at 1, 16 and 128 requests, and 0.89 at 32 with a long context
-    (local-inference-lab/rtx6kpro). The rest is interpolated. The first draft costs the most.
-    """
-    speedup = np.interp(math.log2(batch), [0, 4, 7], [1.23, 1.48, 0.94])
-    speedup *= (0.89 / 1.3) ** (context / LONG)
-    extra = tokens_per_round(GOOD, 3) / speedup - 1
-    return 0.012 * batch**0.5 * (1 + extra * (depth / 3) ** 0.8)
-
-
-def dense_gpu(batch, context, depth):
-    """Bound by memory up to 160 rows, and by arithmetic above."""
-    return 0.008 * max(1, batch * (depth + 1) / 160) + 0.0005 * depth + 2e-8 * batch * context
-
-
-def launch_bound_gpu(batch, context, depth):
-    """Drafting at all costs so much that depth 1 loses to both depth 0 and depth 3."""
-    return 0.004 * (1 + (0.85 + (0.03 + batch / 300) * depth if depth else 0))
-
-
-def cpu(batch, context, depth):
-    return 0.030 + 0.0017 * batch * (depth + 1) + 0.0015 * batch + 0.002 * depth
-
-
-MACHINES = {
-    "kimi": (kimi, GOOD, 0.02),
-    "dense": (dense_gpu, GOOD, 0.02),
-    "launch-bound": (launch_bound_gpu, GOOD, 0.03),
-    "cpu": (cpu, FAIR, 0.08),
-}
 
 
 @pytest.mark.parametrize("delay", [0, 1])

@@ -43,7 +43,7 @@ class Bursts:
         self._share_at_limit += (at_limit - self._share_at_limit) / self._ended
 
     def drag(self) -> float:
-        """The share of its speed that the current batch, at depth 1, will lose as it drains."""
+        """The share of its speed that the current batch will lose as it drains, per draft."""
         ends = self._plain_ends.values()
         middle = median_low(ends)
         together = sum(abs(end - middle) <= _TOGETHER_ROUNDS for end in ends)

@@ -1,9 +1,5 @@
 """What a round costs at each depth and load, and how surely that is known."""
 
-import math
-from collections.abc import Sequence
-from statistics import median
-
 import numpy as np
 
 from sgl_eagle.speculation.depths import Load
@@ -14,16 +10,10 @@ _UNKNOWN = 0.4
 _DRIFT = 0.002
 # The correlation of two loads' costs falls by a factor of e over this many bands.
 _ALIKE_BANDS = 24
-# A further draft adds at least this share to a round, whatever a noisy clock says.
+# A comparison that finds a further draft to add less than this share to a round is corrected.
 _LEAST_STEP = 0.01
-# A run's median errs by this share of its range, and a comparison by no less than `_LEAST_ERROR`.
-_ERROR_PER_RANGE = 0.9
-_LEAST_ERROR = 0.01
-
-
-def _error(run: Sequence[float]) -> float:
-    """Of a run's median. A slow first round is no sign of noise, as it has one-off costs."""
-    return _ERROR_PER_RANGE * (max(run[1:]) - min(run))
+# The standard deviation of one comparison. Any less, and a bad one can stand for good.
+_ERROR = 0.05
 
 
 class Costs:
@@ -48,8 +38,6 @@ class Costs:
         self._rows: dict[Load, slice] = {}
         self._mean = np.zeros(0)
         self._covariance = np.zeros((0, 0))
-        # Whether each band's last comparison found drafting far dearer (1) or far cheaper (-1).
-        self._outliers: dict[Load, int] = {}
 
     def add(self, load: Load) -> None:
         """Start a band as a blend of the known ones."""
@@ -65,37 +53,22 @@ class Costs:
         self._covariance = np.block([[self._covariance, shared.T], [shared, own]])
 
     def mean(self, load: Load) -> np.ndarray:
-        steps = np.maximum(np.diff(self._mean[self._rows[load]]), _LEAST_STEP)
-        return np.concatenate([[0], steps.cumsum()])
+        return self._mean[self._rows[load]].copy()
 
-    def doubt(self, load: Load, depth: int) -> np.ndarray:
+    def std(self, load: Load, depth: int) -> np.ndarray:
         """The standard deviation of each depth's cost against that of `depth`."""
         covariance = self._covariance[self._rows[load], self._rows[load]]
         own = covariance.diagonal()
         return np.sqrt(np.abs(own + own[depth] - 2 * covariance[depth]))
 
     def age(self, load: Load, rounds: int) -> None:
-        self._widen(load, rounds * _DRIFT**2)
+        self._covariance[self._rows[load], self._rows[load]] += rounds * _DRIFT**2 * self._shape
 
-    def compare(
-        self, load: Load, first: int, before: Sequence[float], second: int, after: Sequence[float]
-    ) -> None:
-        """Log times of a few rounds at depth `first`, and of the next few at depth `second`."""
+    def compare(self, load: Load, first: int, second: int, log_ratio: float) -> None:
+        """Rounds at depth `second` took `log_ratio` longer than those at `first` just before."""
         mean, start = self._mean[self._rows[load]], self._rows[load].start
-        surprise = median(after) - median(before) - (mean[second] - mean[first])
-        error = math.hypot(_error(before), _error(after), _LEAST_ERROR)
-        outlier = 0
-        if abs(surprise) > 3 * math.hypot(self.doubt(load, first)[second], error):
-            outlier = 1 if surprise * (second - first) > 0 else -1
-            if self._outliers.get(load) == outlier:
-                # The estimate was far off, so those of the other depths may be too.
-                self._widen(load, min(abs(surprise), _UNKNOWN) ** 2)
-            else:
-                # More likely, the machine's speed jumped between the two runs.
-                error = max(error, abs(surprise) / 2)
-        self._outliers[load] = outlier
-        spread, gain = self._gain(start + first, start + second, error)
-        self._mean += gain * surprise
+        spread, gain = self._gain(start + first, start + second, _ERROR)
+        self._mean += gain * (log_ratio - (mean[second] - mean[first]))
         self._covariance -= np.outer(gain, spread)
         # A step that came out too small is raised, and all that is correlated with it follows.
         for row in range(start + 1, start + len(mean)):
@@ -106,6 +79,3 @@ class Costs:
         """Every row's covariance with the difference of two rows, and how far it follows it."""
         spread = self._covariance[second] - self._covariance[first]
         return spread, spread / (spread[second] - spread[first] + error**2)
-
-    def _widen(self, load: Load, variance: float) -> None:
-        self._covariance[self._rows[load], self._rows[load]] += variance * self._shape
