@@ -60,6 +60,7 @@ CASES = {
 }
 # The same, with no profile: SGLang's defaults.
 BARE = [f"{RTX} kimi --tp-size 8", f"{B200} kimi llama-drafter", f"{B200} qwen-32b llama-drafter"]
+FULL_PREFILL = "h100x4 qwen-32b llama-drafter --cuda-graph-backend-prefill full"
 # SGLang's own parser and resolution. Only its answers about the GPU are supplied.
 RESOLVE = """
 import argparse, json, sys, torch
@@ -118,7 +119,7 @@ def settings(*arguments, **options):
 @pytest.fixture(scope="module")
 def sglang(models):
     """SGLang's flags, and what each case resolves to. One process serves all: importing is slow."""
-    keys = [*((case, True) for case in CASES), *((case, False) for case in BARE)]
+    keys = [*((case, True) for case in CASES), *((case, False) for case in (*BARE, FULL_PREFILL))]
     lines = []
     for case, profile in keys:
         gpu = node(case.split()[0]).gpus[0]
@@ -166,6 +167,12 @@ def test_sglangs_defaults_are_as_wrong_as_the_reasons_say(models, sglang):
     assert qwen["attention_backend"] == "flashinfer"
     for case in (f"{B200} qwen-32b", f"{B200} qwen-32b llama-drafter"):
         assert sglang[1][case, True]["attention_backend"] == "trtllm_mha"
+
+
+def test_full_prefill_graphs_fix_the_depth(sglang):
+    resolved = sglang[1][FULL_PREFILL, False]
+    assert resolved["speculative_algorithm"] == "EAGLE3"
+    assert (resolved["eagle_speculation"], resolved["speculative_adaptive"]) == (None, False)
 
 
 def test_every_source_is_in_sglang():

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.model_executor.cuda_graph_config import Backend
 
 from sgl_eagle.adapter import warn_of_limits
 from sgl_eagle.speculation.depths import candidate_depths, draft_shape, graph_sizes
@@ -107,6 +108,9 @@ def _why_depth_is_fixed(server_args: Any) -> str | None:
         return "LoRA adapters"
     if given.enable_hisparse:
         return "--enable-hisparse"
+    # Those graphs read one attention backend's buffers, and each depth plans into its own.
+    if given.cuda_graph_config.prefill.backend == Backend.FULL:
+        return "full prefill graphs (--cuda-graph-backend-prefill full)"
     if unsupported := adaptive_unsupported_reason(server_args):
         return f"these settings: {unsupported}"
     return None
