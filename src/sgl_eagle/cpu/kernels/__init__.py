@@ -1,0 +1,1 @@
+"""Native float32 kernels. Numba compiles them for this CPU, so no C++ compiler is needed."""
