@@ -6,40 +6,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from gpu.server import NO_PREFILL_GRAPHS, ON_GPU, Server, finish, path_faults, report, serving
 from support import tiny
 
-
-def deepseek(folder: Path) -> tuple[Path, Path]:
-    """The tiny MLA pair, with a latent that SGLang's Triton decode kernel can compile for.
-
-    That kernel takes K's tile as V's, so both widths must round up to the same power of two.
-    """
-    rope, heads = tiny.MLA["qk_rope_head_dim"], tiny.SHAPE["num_attention_heads"]
-    latent = 64 - rope
-    with mock.patch.dict(tiny.MLA, kv_lora_rank=latent):
-        target, drafter = tiny.deepseek(folder)
-    per_head = tiny.MLA["qk_nope_head_dim"] + tiny.MLA["v_head_dim"]
-    resized = {
-        "kv_a_proj_with_mqa": 0.15 * torch.randn(latent + rope, 2 * tiny.HIDDEN),
-        "kv_a_layernorm": torch.ones(latent),
-        "kv_b_proj": 0.15 * torch.randn(heads * per_head, latent),
-    }
-    tensors = load_file(drafter / "model.safetensors")
-    tensors |= {f"layers.0.self_attn.{name}.weight": each for name, each in resized.items()}
-    save_file(tensors, drafter / "model.safetensors")
-    return target, drafter
-
-
 CASES = {
     "llama": (tiny.llama, [NO_PREFILL_GRAPHS]),
-    "mla": (deepseek, [NO_PREFILL_GRAPHS]),
+    "mla": (tiny.deepseek, [NO_PREFILL_GRAPHS]),
     "llama-prefill-graphs": (tiny.llama, ["--cuda-graph-max-bs-prefill=64"]),
 }
 THRESHOLD = 4

@@ -20,7 +20,7 @@ from sgl_eagle.launch.preflight import free_port
 
 ON_GPU = torch.cuda.is_available()
 GPU_FLAGS = ("--attention-backend=triton", "--sampling-backend=pytorch")
-CPU_FLAGS: tuple[str, ...] = ()
+CPU_FLAGS = ("--cpu-overlap-schedule",)
 NO_PREFILL_GRAPHS = "--cuda-graph-backend-prefill=disabled"
 _COMMAND = "import sys; from sgl_eagle.cli.main import main; sys.exit(main())"
 
@@ -99,9 +99,7 @@ class Server:
 
 def path_faults(name: str, state: dict[str, Any]) -> Iterator[str]:
     """How a server strayed from the path that is to be tested."""
-    if not ON_GPU:
-        return
-    if state["device"] != "cuda":
+    if ON_GPU and state["device"] != "cuda":
         yield f"{name} ran on {state['device']}"
     if not state["overlap"]:
         yield f"{name} ran without the overlap scheduler"

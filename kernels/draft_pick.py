@@ -135,10 +135,7 @@ def draft_pick_reference(
     keys = noise_key_reference(seeds, positions.long() + 1)
     u = uniform_reference(keys[:, None], ids if token_map is None else token_map[:vocab])
     scores = logits.float().nan_to_num(-_LIMIT.value).clamp_(-_LIMIT.value, _LIMIT.value)
-    if topk == 1 and logits.is_cpu:
-        _add_noise_to_contenders(scores, scales, u)
-    else:
-        scores += scales[:, None] * gumbel_reference(u)
+    scores += scales[:, None] * gumbel_reference(u)
     if topk == 1:
         tokens = scores.argmax(1, keepdim=True)
         shares = torch.ones_like(tokens, dtype=torch.float32)
@@ -152,15 +149,6 @@ def draft_pick_reference(
     if chain is not None:
         chain.copy_(tokens[:, 0])
     return shares, tokens, positions
-
-
-def _add_noise_to_contenders(logits: Tensor, scales: Tensor, u: Tensor) -> None:
-    """Spare a CPU most logarithms, by masking what the row's best noise could not make win."""
-    peaks, tops = logits.max(1, keepdim=True)
-    lead = gumbel_reference(u.amin(1, keepdim=True)) - gumbel_reference(u.gather(1, tops))
-    rows, ids = (logits >= peaks - scales[:, None] * (lead + 1e-3)).nonzero(as_tuple=True)
-    scores = logits[rows, ids] + scales[rows] * gumbel_reference(u[rows, ids])
-    logits.fill_(-torch.inf)[rows, ids] = scores
 
 
 def _check(

@@ -1,6 +1,6 @@
 """SGLang's `torch_native` attention loops over requests and can neither draft nor verify.
 
-Ours takes over the name on a CPU, because SGLang already avoids Triton and graphs under it.
+Ours takes over the name on a CPU, because SGLang already avoids Triton under it.
 """
 
 from sgl_eagle.patching import Append, InsertBefore, Patch, Prepend

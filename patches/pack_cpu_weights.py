@@ -1,9 +1,9 @@
-"""Pack weights for oneDNN once, instead of on every multiplication."""
+"""SGLang's layers fall back to many small torch operations on a CPU without AMX."""
 
-from sgl_eagle.patching import Append, InsertBefore, Patch
+from sgl_eagle.patching import Append, InsertBefore, Patch, Prepend
 
 PATCH = Patch(
-    purpose="On a CPU, pre-pack weights for oneDNN, and shorten the norms and RoPE between them",
+    purpose="On a CPU, pre-pack weights, and run GEMMs, norms, RoPE and KV writes as kernels",
     versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream packs only for Intel AMX",
     edits=(
@@ -12,10 +12,10 @@ PATCH = Patch(
             scope="ModelRunner._prepare_loaded_model",
             code="""
                 if self.device == "cpu":
-                    from sgl_eagle.cpu.layers import shorten_layers
+                    from sgl_eagle.cpu.layers import use_kernels
                     from sgl_eagle.cpu.linear import pack_linear_layers
 
-                    shorten_layers(self.model)
+                    use_kernels(self.model)
                     pack_linear_layers(self.model, self.is_draft_worker)
             """,
         ).before("1", scope="ModelRunner.initialize"),
@@ -27,8 +27,35 @@ PATCH = Patch(
                 if hidden_states.is_cpu:
                     from sgl_eagle.cpu.linear import head_logits
 
-                    return head_logits(hidden_states, lm_head, getattr(self, "narrow_head", False))
+                    may_round = getattr(self, "may_round_head", False)
+                    return head_logits(hidden_states, lm_head, may_round)
             """,
         ).before("1", anchor="logits = torch.matmul(hidden_states.to(lm_head.weight.dtype), ...)"),
+        Prepend(
+            versions=">=1",
+            file="kernels/ops/sampling/__init__.py",
+            scope="argmax",
+            code="""
+                from sglang.srt.utils import is_cpu
+
+                if is_cpu():
+                    from sgl_eagle.cpu.layers import argmax
+
+                    return argmax(logits)
+            """,
+        ),
+        InsertBefore(
+            file="srt/mem_cache/memory_pool.py",
+            scope="MHATokenToKVPool._store_kv_layer",
+            anchor="_set_kv_buffer_impl(...)",
+            code="""
+                if self.device == "cpu":
+                    from sgl_eagle.cpu.layers import store_kv
+
+                    if store_kv(cache_k, cache_v, k_cache, v_cache, loc):
+                        return
+            """,
+            versions=">=1",
+        ),
     ),
 )

@@ -1,6 +1,6 @@
 """With no accelerator SGLang has no platform and cannot start. Give it the CPU."""
 
-from sgl_eagle.patching import InsertAfter, Patch, Prepend, ReplaceStatement
+from sgl_eagle.patching import Append, InsertAfter, Patch, Prepend, ReplaceStatement
 
 PATCH = Patch(
     purpose="Use the CPU when there is no accelerator, with settings that suit it",
@@ -32,6 +32,15 @@ PATCH = Patch(
                     from sgl_eagle.cpu.settings import resolve_cpu_settings
 
                     resolve_cpu_settings(server_args)
+            """,
+        ),
+        Append(
+            file="srt/arg_groups/fields/device.py",
+            scope="Device",
+            code="""
+                cpu_overlap_schedule: A[
+                    bool, "On a CPU, run the overlap scheduler, as a GPU does by default."
+                ] = False
             """,
         ),
     ),

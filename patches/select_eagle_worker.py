@@ -25,10 +25,6 @@ PATCH = Patch(
             anchor="return EAGLEWorkerV2",
             code="""
                 if cfg.eagle_worker == "sgl-eagle":
-                    if cfg.device == "cpu":
-                        from sgl_eagle.cpu.worker import CpuEagleWorker
-
-                        return CpuEagleWorker
                     from sgl_eagle.speculation.worker import EagleWorker
 
                     return EagleWorker

@@ -4,9 +4,8 @@ Let an EAGLE-3 drafter's pass end once its K and V are stored. SGLang already ma
 with `kv_only`, for the prefill of some other drafters.
 """
 
-from sgl_eagle.patching import AddArgument, Append, InsertBefore, Patch, Prepend
+from sgl_eagle.patching import AddArgument, InsertBefore, Patch, Prepend
 
-WORKER = "srt/speculative/eagle_worker_v2.py"
 LLAMA = "srt/models/llama_eagle3.py"
 MLA = "srt/models/kimi_k25_eagle3.py"
 HEAD = "srt/layers/logits_processor.py"
@@ -28,21 +27,16 @@ PATCH = Patch(
     versions=">=0.5.23,<=1.0.1",
     upstream="not submitted; upstream has such a pass for the prefill of DSA drafters",
     edits=(
-        Append(file=WORKER, scope="EagleDraftWorker", code="kv_only = False"),
-        AddArgument(
-            file=WORKER,
-            scope="EagleDraftWorker._draft_extend_for_decode",
-            anchor="EagleDraftExtendInput(...)",
-            code="kv_only=self.kv_only",
-        ),
         AddArgument(
             file="srt/speculative/eagle_draft_extend_cuda_graph_runner.py",
             scope="EAGLEDraftExtendCudaGraphRunner.capture_one_shape",
             anchor="EagleDraftExtendInput(...)",
-            code='kv_only=getattr(self.eagle_worker, "kv_only", False)',
+            code='kv_only=getattr(self, "kv_only", False)',
         ),
         Prepend(file=LLAMA, scope="LlamaModel.forward", code=FUSE),
         Prepend(file=MLA, scope="Eagle3MLAModel.forward", code=FUSE),
+        # Some drafters norm their residual, so the layer's own input is kept.
+        Prepend(file=LLAMA, scope="LlamaDecoderLayer.forward", code="state = hidden_states"),
         InsertBefore(
             file=LLAMA,
             scope="LlamaDecoderLayer.forward",
@@ -52,7 +46,7 @@ PATCH = Patch(
                     from sgl_eagle.speculation.kv_only import store_kv
 
                     store_kv(self.self_attn, positions, hidden_states, forward_batch)
-                    return residual, None
+                    return state, None
             """,
         ),
         InsertBefore(

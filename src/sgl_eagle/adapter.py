@@ -58,6 +58,16 @@ def finish_logits(sampler: Any, logits: Any, info: Any) -> Any:
     return dataclasses.replace(info, has_custom_logit_processor=False)
 
 
+def extend_drafter(worker: Any, batch: Any, states: Any) -> Any:
+    """Run SGLang's draft worker over a prefill of one token a request, which is already shifted."""
+    tokens = batch.input_ids
+    if BEFORE_1:
+        return worker._draft_extend_for_prefill(batch, states, tokens)
+    return worker._run_draft_extend_for_prefill(
+        batch, target_hidden_states=states, next_token_ids=tokens, mm_input_embeds=None
+    )
+
+
 def give_fresh_seeds(messages: Iterable[Any]) -> None:
     """0.5.23 would give every unseeded request 42. Runs on one rank, before the others hear."""
     for message in messages:

@@ -34,6 +34,6 @@ def test_patched_sglang_imports_it_only_on_a_cpu():
 
 def test_nothing_else_of_ours_imports_it():
     package = Path(sgl_eagle.__file__).parent
-    others = [file for file in package.rglob("*.py") if file.parent.name != "cpu"]
+    others = [file for file in package.rglob("*.py") if package / "cpu" not in file.parents]
     assert len(others) > 20
     assert [file for file in others if "sgl_eagle.cpu" in file.read_text()] == []

@@ -14,7 +14,7 @@ from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 from support import layouts, tiny
-from support.servers import ENVIRONMENT, accepted
+from support.servers import ENVIRONMENT, GRAPHS, OVERLAP, accepted
 
 pytestmark = pytest.mark.full
 
@@ -120,6 +120,7 @@ def ran(tmp_path_factory, tiny_llama):
                 *flags,
             ]
             flags += ["--speculation=on", "--max-total-tokens=512", "--skip-tokenizer-init"]
+            flags += [OVERLAP, *GRAPHS]
             plan, server = prepare(parse_options([*map(str, flags)]))
             samplings = [sampling | {"ignore_eos": True} for sampling in samplings]
             noise = {"SGL_EAGLE_DRAFT_NOISE": "0" if "silent" in key else ""}
@@ -174,7 +175,7 @@ def test_the_log_says_why_a_drafter_is_not_covered(ran):
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("llama", "torch"), ("deepseek", "triton")])
-def test_skipping_the_rows_of_q_as_a_gpu_does_gives_the_same_cache(ran, name, kernels):
+def test_plain_weights_as_on_a_gpu_give_the_same_cache(ran, name, kernels):
     assert_same_drafter(ran(name, kernels, "unpacked"), ran(name, "torch"))
 
 

@@ -40,6 +40,7 @@ def run_engines(folder, launches):
             path = layouts.write(folder / name, case.config, case.tensors, case.storage)
             flags = [target, "--drafter", path, "--device=cpu", "--port", free_port(), *case.flags]
             flags += ["--speculation=on", "--speculative-num-steps=3", "--max-total-tokens=256"]
+            flags += ["--cuda-graph-backend-decode=disabled"]  # Each pass is recorded in Python.
             _, server = prepare(parse_options([*map(str, flags), "--skip-tokenizer-init"]))
             files = {kind: str(folder / f"{name}.{kind}") for kind in ("passes", "reply")}
             jobs.append({"arguments": server._arguments, "prompt": PROMPT, **files})

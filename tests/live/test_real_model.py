@@ -18,7 +18,7 @@ import torch
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from sgl_eagle.models import Model
 from support.reference import Reference
-from support.servers import LOOPBACK, accepted, at_once, serve, sgl_eagle
+from support.servers import LOOPBACK, OVERLAP, accepted, at_once, serve, sgl_eagle
 
 THRESHOLD = 2
 QUESTIONS = [
@@ -44,7 +44,11 @@ def _server(*flags):
 
 plain = _server("--speculation", "off")
 chain = _server(
-    "--speculation=on", "--speculative-disable-batch-threshold", THRESHOLD, "--enable-metrics"
+    "--speculation=on",
+    "--speculative-disable-batch-threshold",
+    THRESHOLD,
+    "--enable-metrics",
+    OVERLAP,
 )
 tree = _server("--speculative-eagle-topk", 3, "--speculative-num-draft-tokens", 8)
 
@@ -75,7 +79,7 @@ def chat(server, question, **options):
 
 
 def test_says_what_it_decided_and_its_curl_example_works(chain):
-    assert re.search(r"device: +CPU", chain.log)
+    assert re.search(rf"device: +{'CUDA' if chain.on_cuda else 'CPU'}", chain.log)
     assert re.search(r"speculation: +EAGLE3, the built-in drafter, fixed depth 3", chain.log)
     assert "Traceback" not in chain.log
     _, url, _, header, _, body = shlex.split(re.search(r"^ +curl .*", chain.log, re.MULTILINE)[0])
@@ -91,6 +95,9 @@ def test_listens_on_loopback_alone(chain):
 
 
 def test_an_idle_server_sleeps(chain):
+    if chain.on_cuda:
+        pytest.skip("only a CPU's scheduler sleeps when idle")
+
     def used():
         return sum(sum(process.cpu_times()[:2]) for process in chain.processes())
 
@@ -365,7 +372,7 @@ def test_check_passes_a_model_that_does_not_think(chain):
 
 @pytest.mark.full
 def test_tp_2_pads_heads_that_do_not_divide(tmp_path, chain, reference, prompts):
-    with serve(tmp_path, "--tp-size", 2, "--speculation=on") as server:
+    with serve(tmp_path, "--tp-size", 2, "--speculation=on", OVERLAP, gpus=0) as server:
         reply = server.generate(prompts[0], 48, {"return_logprob": True})
     reference.assert_greedy(prompts[0], reply)
     assert accepted([reply]) == accepted([chain.generate(prompts[0], 48)]) > 0

@@ -41,7 +41,8 @@ def server(request, tmp_path_factory, model):
     flags = ["--drafter", model[1], "--speculation", "on", "--enable-metrics"]
     is_older = request.param == "older"
     command = request.getfixturevalue("older_sglang").command if is_older else COMMAND
-    with serve(tmp_path_factory.mktemp("server"), model[0], *flags, command=command) as server:
+    options = {"command": command, "gpus": 0 if is_older else 1}
+    with serve(tmp_path_factory.mktemp("server"), model[0], *flags, **options) as server:
         assert server.is_older or not is_older
         yield server
 

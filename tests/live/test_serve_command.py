@@ -123,7 +123,7 @@ def test_a_key_guards_a_server_and_sigterm_ends_it_cleanly(tmp_path, tiny_llama)
     ],
 )
 def test_no_process_outlives_the_command(tmp_path, tiny_llama, ending, moment):
-    with serve(tmp_path, tiny_llama[0], ready=moment) as server:
+    with serve(tmp_path, tiny_llama[0], ready=moment, gpus=0) as server:
         processes = server.processes()
         server.process.send_signal(ending)
         assert len(processes) >= 2

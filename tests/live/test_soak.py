@@ -5,15 +5,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.servers import environment
+import pytest
+
+from support.servers import GRAPHS, OVERLAP, environment
 
 SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
-ENV = environment({"OMP_NUM_THREADS": "1"})  # Tiny products gain nothing from a second thread.
+ENV = environment({"OMP_NUM_THREADS": "1"})  # Tiny GEMMs gain nothing from a second thread.
 
 
-def test_hostile_traffic_changes_no_output_and_leaks_no_slot(tiny_llama):
+@pytest.mark.parametrize(
+    "flags", [[OVERLAP], pytest.param([], marks=pytest.mark.full)], ids=["overlap", "no-overlap"]
+)
+def test_hostile_traffic_changes_no_output_and_leaks_no_slot(tiny_llama, flags):
     target, drafter = tiny_llama
     command = [sys.executable, SOAK, target, "--drafter", drafter, "--requests=120"]
+    command += map(str, [*flags, *GRAPHS])
     run = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout + run.stderr[-6000:]
     result = json.loads(run.stdout)

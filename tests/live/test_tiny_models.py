@@ -1,6 +1,7 @@
 """Other architectures, ranks, kernels and entry points, on tiny generated models."""
 
 import contextlib
+import itertools
 import re
 import shutil
 import sys
@@ -16,7 +17,7 @@ from sgl_eagle.kernels.catalog import KERNELS
 from sgl_eagle.launch.preflight import free_port
 from support import tiny
 from support.reference import Reference
-from support.servers import LOOPBACK, accepted, at_once, launch, serve, sgl_eagle
+from support.servers import GRAPHS, LOOPBACK, OVERLAP, accepted, at_once, launch, serve, sgl_eagle
 
 PROBE = Path(tiny.__file__).with_name("probe")
 LOGPROBS = {"return_logprob": True}
@@ -48,7 +49,7 @@ def assert_matches_transformers(server, target):
     assert accepted(replies) > 0
 
 
-SLOW_SETUPS = ("llama-tp2-two-nodes", "llama-tp2-older", "deepseek-older")
+SLOW_SETUPS = ("llama-no-overlap", "llama-tp2-two-nodes", "llama-tp2-older", "deepseek-older")
 
 
 @pytest.fixture(
@@ -66,9 +67,13 @@ def switching(request, tmp_path_factory, tiny_llama):
     target, drafter = tiny_llama if "llama" in setup else tiny.deepseek(folder)
     flags = [target, "--drafter", drafter, "--tp-size", ranks, "--enable-metrics"]
     flags += ["--speculative-disable-batch-threshold", 2]
-    options = {"env": {"PYTHONPATH": str(PROBE), "PROBE_FOLDER": str(folder)}}
+    options = {"env": {"PYTHONPATH": str(PROBE), "PROBE_FOLDER": str(folder)}, "gpus": 0}
     if "older" in setup:
         options["command"] = request.getfixturevalue("older_sglang").command
+    elif "no-overlap" not in setup:
+        flags.append(OVERLAP)
+    if setup == "deepseek":
+        options["env"]["PROBE_HOST_LENGTHS"] = "1"
     with contextlib.ExitStack() as stack:
         others = []
         if "two-nodes" in setup:
@@ -87,6 +92,7 @@ def switching(request, tmp_path_factory, tiny_llama):
             "applies penalties and min_new_tokens once a round" in server.log
         ) == server.is_older
         assert server.is_older or "older" not in setup
+        assert server.info()["disable_overlap_schedule"] == (OVERLAP not in flags)
         yield server, target, folder
 
 
@@ -115,15 +121,17 @@ def test_requests_without_a_seed_get_their_own(switching):
     assert len({tuple(reply["output_ids"]) for reply in replies}) == 4
 
 
+def records(folder, name):
+    return [torch.load(file) for file in sorted(folder.glob(f"{name}.*.pt"))]
+
+
 def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):
     server, _, folder = switching
-
-    def passes(name):
-        return [torch.load(file) for file in sorted(folder.glob(f"{name}.*.pt"))]
+    passes, names = partial(records, folder), itertools.count()
 
     def by_the_whole_drafter(tokens):
         server.flush()
-        name = f"probe-whole-{len(tokens)}"
+        name = f"probe-whole-{next(names)}"
         server.generate(tokens, 1, {"rid": name})
         return passes(name)[0]
 
@@ -132,16 +140,21 @@ def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):
     sampling = [{"temperature": 0, "max_new_tokens": n, "ignore_eos": True} for n in (80, 30, 30)]
     body = {"input_ids": prompts, "sampling_params": sampling, "rid": ["probe", "b", "c"]}
     tokens = prompts[0] + server.post("/generate", body).json()[0]["output_ids"]
-    prefill, *rounds = passes("probe")
-    assert sum(each["kv_only"] for each in rounds) >= 10
-    resumed = next(
-        before
-        for off, before, after in zip(rounds, rounds[1:], rounds[2:], strict=False)
-        if off["kv_only"] and after["depth"]
-    )
-    for state in (prefill, resumed):
+    states = passes("probe")
+    assert sum(each["kind"] == "round" and not each["depth"] for each in states) >= 10
+    resumed = next(each for each in states if each["kind"] == "first draft")
+    assert resumed["length"] >= 60
+
+    # A long prompt's first draft waits for its first drafted round too.
+    server.flush()
+    server.generate(prompts[0], 30, {"rid": "probe-split"}, ignore_eos=True)
+    split = next(each for each in passes("probe-split") if each["kind"] == "first draft")
+    for state, parts in [
+        (states[0], ["cache"]),
+        *((s, ["cache", "draft"]) for s in (resumed, split)),
+    ]:
         expected = by_the_whole_drafter(tokens[: state["length"]])
-        for part in ("cache", "draft"):
+        for part in parts:
             torch.testing.assert_close(state[part], expected[part], rtol=1e-3, atol=1e-3)
     assert "run the whole drafter" not in server.log
 
@@ -157,6 +170,55 @@ def test_the_drafter_resumes_as_if_it_had_never_stopped(switching):
     last = passes("probe-late")[-1]
     expected = by_the_whole_drafter(tokens[: last["length"]])
     torch.testing.assert_close(last["cache"], expected["cache"], rtol=1e-3, atol=1e-3)
+
+
+def test_an_undrafted_round_is_a_decode_step_that_waits_for_no_length(switching):
+    server, _, folder = switching
+    lone = server.stream([5, 6, 7], 600, {"rid": "probe-off"}, ignore_eos=True)
+    for _ in range(10):
+        next(lone)
+    server.generate([[8, 9], [10, 11]], 20, ignore_eos=True)
+    lone.close()
+    server.flush()
+    rounds = [each for each in records(folder, "probe-off") if each["kind"] == "round"]
+    undrafted = [(a, b["calls"]) for a, b in itertools.pairwise(rounds) if not b["depth"]]
+    assert len(undrafted) >= 15
+    for before, calls in undrafted:
+        assert "drafter_plans" not in calls
+        assert ("verifies" in calls) == server.is_older
+        assert before["depth"] or "waits" not in calls
+    if not server.info()["disable_overlap_schedule"]:
+        assert any("waits" in calls for _, calls in undrafted)  # So the probe would see one.
+
+
+def test_every_round_is_replayed_without_the_models_python(switching):
+    server, target, folder = switching
+    if server.is_older:
+        pytest.skip("a CPU captures no graphs on SGLang 0.5.23")
+    reference, prompts = Reference(target), tiny.prompts(9, seed=2)
+
+    def generate(count):
+        names = ["probe-negated", *map(str, range(1, count))]
+        return server.generate(prompts[:count], 12, {"rid": names}, ignore_eos=True)[0]
+
+    # The planted sign is baked into the graphs, both at a depth and, with padding, at none.
+    for count in (1, 2, 3):
+        reference.assert_greedy(prompts[0], generate(count))
+    rounds = [each for each in records(folder, "probe-negated") if each["kind"] == "round"]
+    assert {each["depth"] > 0 for each in rounds} == {False, True}
+    for each in rounds:
+        assert each["calls"].get("python", 0) == each["calls"].get("first_drafts", 0)
+    with pytest.raises(AssertionError, match="below the best"):  # This batch fits no graph.
+        reference.assert_greedy(prompts[0], generate(9))
+
+
+@pytest.mark.full
+def test_a_host_read_in_the_model_stops_the_start(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    planted = {"PYTHONPATH": str(PROBE), "PROBE_HOST_READ": "1"}
+    result = sgl_eagle("serve", target, "--drafter", drafter, "--port", free_port(), env=planted)
+    assert result.returncode == 1
+    assert "_local_scalar_dense.default reads a tensor on the host" in result.stderr
 
 
 @pytest.mark.full
@@ -177,8 +239,8 @@ def test_a_useless_drafter_is_named_once_and_dropped(tmp_path, tiny_llama):
 @pytest.mark.full
 def test_deepseek_v3_with_a_tree_at_tp_2(tmp_path):
     target, drafter = tiny.deepseek(tmp_path)
-    flags = ["--speculative-eagle-topk", 2, "--tp", 2]
-    with serve(tmp_path, target, "--drafter", drafter, *flags) as server:
+    flags = ["--speculative-eagle-topk", 2, "--tp", 2, OVERLAP]
+    with serve(tmp_path, target, "--drafter", drafter, *flags, gpus=2) as server:
         assert_matches_transformers(server, target)
 
 
@@ -186,9 +248,9 @@ def test_the_triton_kernels_give_the_torch_paths_tokens(tmp_path, tiny_llama):
     """The reference draws with the torch sampler. The interpreter is slow, so replies are short."""
     target, drafter = tiny_llama
     flags = ["--drafter", drafter, "--kernels", "triton", "--speculative-eagle-topk", 2]
-    flags += ["--speculative-num-steps", 2, "--speculative-num-draft-tokens", 4]
+    flags += ["--speculative-num-steps", 2, "--speculative-num-draft-tokens", 4, OVERLAP]
     watched = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(PROBE.with_name("launches"))}
-    with serve(tmp_path, target, *flags, env=watched) as server:
+    with serve(tmp_path, target, *flags, env=watched, gpus=0) as server:
         reference, started = Reference(target), len(server.log)
         prompt = [3 + n * 7 % 250 for n in range(40)]  # long enough for a K/V-only pass
         replies = [server.generate(prompt, 16, LOGPROBS)]
@@ -218,7 +280,7 @@ def test_the_triton_kernels_give_the_torch_paths_tokens(tmp_path, tiny_llama):
 
 def test_the_stock_worker_serves_and_owns_up_to_being_greedy(tmp_path, tiny_llama):
     target, drafter = tiny_llama
-    with serve(tmp_path, target, "--drafter", drafter, "--worker", "stock") as server:
+    with serve(tmp_path, target, "--drafter", drafter, "--worker", "stock", gpus=0) as server:
         reference, prompts = Reference(target), tiny.prompts(4)
         replies = server.generate(prompts, 32)
         for prompt, reply in zip(prompts, replies, strict=True):
@@ -238,17 +300,17 @@ def launcher(tmp_path_factory, tiny_llama):
         *(sys.executable, "-m", "sglang.launch_server", "--model-path", target),
         *("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", drafter),
         *("--speculative-num-steps", 4, "--speculative-disable-batch-threshold", 3),
-        *("--eagle-speculation", "on"),
+        *("--eagle-speculation", "on", OVERLAP, *GRAPHS),
         *("--page-size", 16, "--chunked-prefill-size", 64, "--enable-return-hidden-states"),
         *("--max-total-tokens", 600, "--schedule-conservativeness", 0.1),
     ]
     folder = tmp_path_factory.mktemp("launcher")
-    with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up") as server:
+    with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up", gpus=1) as server:
         yield server
 
 
 def test_sglangs_own_launcher_serves_from_the_patched_tree(launcher, tiny_llama):
-    assert "Running on the CPU" in launcher.log
+    assert ("Running on the CPU" in launcher.log) != launcher.on_cuda
     assert_matches_transformers(launcher, tiny_llama[0])
 
 

@@ -40,15 +40,15 @@ def record(file):
     def observed(worker, batch, *args, **kwargs):
         if not seen["caches"]:
             seen["launched"].clear()  # The check at start launches every kernel.
+        decodes = batch.forward_mode.is_decode()
         result = forward(worker, batch, *args, **kwargs)
-        worker.draft_worker.write_backlog()
         runner = worker.draft_worker.draft_runner
         keys, values = runner.token_to_kv_pool.get_kv_buffer(0)
         for row, request in enumerate(batch.reqs):
             length = int(result.new_seq_lens[row])
             slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[row], :length]
             seen["caches"][request.rid, length] = [keys[slots], values[slots]]
-        seen["kv_only_rounds"] += worker.draft_worker.kv_only
+        seen["kv_only_rounds"] += decodes and worker.draft_worker.kv_only
         if get_parallel().tp_rank == 0:
             torch.save(seen | {"launched": sorted(seen["launched"])}, file)
         return result

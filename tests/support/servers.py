@@ -13,17 +13,43 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from sgl_eagle.launch.hardware import detect_hardware
 from sgl_eagle.launch.preflight import free_port
 from support import older
 
 COMMAND = str(Path(sys.executable).with_name("sgl-eagle"))
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-# The tests compare with float32 transformers, so they use the CPU backend on any machine.
+# Only a server that asks for GPUs sees any.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONSAFEPATH": "1", "PYTHONDONTWRITEBYTECODE": ""}
+
+# CUDA serves float32 too, so that one set of tolerances holds against transformers. Of SGLang's
+# kernels, that takes Triton's attention without plain TF32, and torch's norms and RoPE.
+CUDA_ENVIRONMENT = {"SGLANG_FORCE_FUSED_OP_BACKEND": "torch", "TRITON_F32_DEFAULT": "tf32x3"}
+CUDA_FLAGS = (
+    "--dtype=float32",
+    "--attention-backend=triton",
+    "--max-total-tokens=32768",  # Several servers share a GPU.
+    "--cuda-graph-max-bs-prefill=64",
+)
+
+OVERLAP = "--cpu-overlap-schedule"  # A GPU has it anyway.
+# Few graphs start sooner, and leave most batches padded and the largest without one.
+GRAPHS = ("--cuda-graph-bs-decode", 1, 4, 8)
 
 
 def environment(extra=None):
     return {**os.environ, **ENVIRONMENT, **(extra or {})}
+
+
+def cuda_environment(extra=None):
+    variables = ENVIRONMENT | CUDA_ENVIRONMENT
+    del variables["CUDA_VISIBLE_DEVICES"]
+    return {**os.environ, **variables, **(extra or {})}
+
+
+def has_gpus(count):
+    hardware = detect_hardware()
+    return hardware.cuda_packages and len(hardware.gpus) >= count
 
 
 def sgl_eagle(*arguments, env=None):
@@ -34,8 +60,9 @@ def sgl_eagle(*arguments, env=None):
 
 
 class Live:
-    def __init__(self, process, port, log):
+    def __init__(self, process, port, log, on_cuda=False):
         self.process = process
+        self.on_cuda = on_cuda
         self.url = f"http://127.0.0.1:{port}"
         self._log = log
         self.http = requests.Session()
@@ -86,10 +113,10 @@ class Live:
         assert reply.ok, reply.text
         return reply.json()
 
-    def stream(self, ids, tokens, **sampling):
+    def stream(self, ids, tokens, extra=None, **sampling):
         """The reply so far, after each step."""
         sampling = {"temperature": 0, "max_new_tokens": tokens, **sampling}
-        body = {"input_ids": ids, "sampling_params": sampling, "stream": True}
+        body = {"input_ids": ids, "sampling_params": sampling, "stream": True, **(extra or {})}
         with self.post("/generate", body, stream=True) as reply:
             for line in reply.iter_lines(chunk_size=None):
                 if line.startswith(b"data: {"):
@@ -119,19 +146,23 @@ def survivors(processes):
 
 
 @contextlib.contextmanager
-def launch(folder, command, env=None, ready="sgl-eagle is ready"):
-    port = free_port()
+def launch(folder, command, env=None, ready="sgl-eagle is ready", gpus=0):
+    """On CUDA if the machine has this many `gpus`. With 0, on the CPU of any machine."""
+    port, on_cuda = free_port(), gpus > 0 and has_gpus(gpus)
+    if on_cuda:
+        given = {str(word).partition("=")[0] for word in command}
+        command = [*command, *(f for f in CUDA_FLAGS if f.partition("=")[0] not in given)]
     log = folder / f"server-{port}.log"
     with log.open("w") as file:
         process = subprocess.Popen(
             [*map(str, command), "--port", str(port)],
-            env=environment(env),
+            env=cuda_environment(env) if on_cuda else environment(env),
             stdout=file,
             stderr=subprocess.STDOUT,
             cwd=folder,
             start_new_session=True,
         )
-    live = Live(process, port, log)
+    live = Live(process, port, log, on_cuda)
     try:
         live.wait_for(ready)
         yield live
@@ -143,5 +174,5 @@ def launch(folder, command, env=None, ready="sgl-eagle is ready"):
         process.wait()
 
 
-def serve(folder, *flags, command=COMMAND, **options):
-    return launch(folder, [command, "serve", *flags], **options)
+def serve(folder, *flags, command=COMMAND, gpus=1, **options):
+    return launch(folder, [command, "serve", *flags, *GRAPHS], gpus=gpus, **options)

@@ -6,13 +6,65 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from sgl_eagle.speculation.bursts import Bursts
 from sgl_eagle.speculation.depths import Schedule
 from sgl_eagle.speculation.policy import AutoPolicy
 
+GOOD = [0.75, 0.7, 0.65, 0.6, 0.6, 0.6, 0.6]
+FAIR = [0.48, 0.45, 0.45]
+USELESS = [0.0, 0.0, 0.0]
+LONG = 21_000
+# The drafter's extra pass when drafting resumes, as a share of a plain round.
+RESUME = 0.08
+
 
 def tokens_per_round(chances, depth):
     return sum(math.prod(chances[:position]) for position in range(depth + 1))
+
+
+def kimi(batch, context, depth):
+    """Gives the speedups at depth 3 that were published for Kimi-K2.6 on 8x RTX PRO 6000.
+
+    They are 1.23, 1.48 and 0.94 at 1, 16 and 128 requests, and 0.89 at 32 with a long context
+    (local-inference-lab/rtx6kpro). The rest is interpolated. The first draft costs the most.
+    """
+    speedup = np.interp(math.log2(batch), [0, 4, 7], [1.23, 1.48, 0.94])
+    speedup *= (0.89 / 1.3) ** (context / LONG)
+    extra = tokens_per_round(GOOD, 3) / speedup - 1
+    return 0.012 * batch**0.5 * (1 + extra * (depth / 3) ** 0.8)
+
+
+def dense_gpu(batch, context, depth):
+    """Bound by memory up to 160 rows, and by arithmetic above."""
+    return 0.008 * max(1, batch * (depth + 1) / 160) + 0.0005 * depth + 2e-8 * batch * context
+
+
+def launch_bound_gpu(batch, context, depth):
+    """Drafting at all costs so much that depth 1 loses to both depth 0 and depth 3."""
+    return 0.004 * (1 + (0.85 + (0.03 + batch / 300) * depth if depth else 0))
+
+
+def cpu(batch, context, depth):
+    return 0.030 + 0.0017 * batch * (depth + 1) + 0.0015 * batch + 0.002 * depth
+
+
+def steep_cpu(batch, context, depth):
+    """Bound by memory up to 15 rows, so drafting stops paying at about 8 requests."""
+    rows = batch * (depth + 1)
+    drafting = 3 + depth * (1.3 + 0.17 * batch) + 0.05 * rows if depth else 0
+    return ((30**4 + (2 * rows) ** 4) ** 0.25 + 2.5 + 0.25 * batch + 0.08 * rows + drafting) / 1000
+
+
+# Each has a cost, the chances of acceptance and the noise of its clock.
+MACHINES = {
+    "kimi": (kimi, GOOD, 0.02),
+    "dense": (dense_gpu, GOOD, 0.02),
+    "launch-bound": (launch_bound_gpu, GOOD, 0.03),
+    "cpu": (cpu, FAIR, 0.08),
+    "steep-cpu": (steep_cpu, [0.53, 0.53, 0.57], 0.03),
+}
 
 
 @dataclass
@@ -45,7 +97,7 @@ class Simulation:
         self._rng = random.Random(seed)
         self._policy = AutoPolicy(deepest)
         self._bursts = Bursts(deepest)
-        self._schedule = Schedule(self._decide, threshold, kv_only=True)
+        self._schedule = Schedule(self._decide, threshold)
         self._names = itertools.count()
         self._in_flight = deque()
         self._slowness = 0
@@ -70,8 +122,10 @@ class Simulation:
     def _round(self, left, accept, context):
         """`accept(request, depth)` counts drafts. Gives the depth, seconds and those counts."""
         self._bursts.record(left)
-        round_ = self._schedule.next_round(list(left), [context] * len(left))
+        round_ = self._schedule.next_round([context] * len(left))
         seconds = self._cost(len(left), context, round_.depth)
+        if round_.depth and self._warm_depth == 0:
+            seconds += RESUME * self._cost(len(left), context, 0)
         accepted = [accept(request, round_.depth) for request in left]
         self._in_flight.append((round_, accepted, seconds * self._disturbance(round_.depth)))
         if len(self._in_flight) > self._delay:

@@ -38,10 +38,13 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 0,
 }
+# SGLang's Triton decode kernel needs the latent, with and without RoPE's part, to round up to the
+# same power of two.
+LATENT = 56
 MLA = {
     "num_key_value_heads": 4,
     "q_lora_rank": 48,
-    "kv_lora_rank": 32,
+    "kv_lora_rank": LATENT,
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 8,
     "v_head_dim": 16,
@@ -132,8 +135,8 @@ def deepseek(folder):
         "fc": (HIDDEN, 3 * HIDDEN),
         "layers.0.self_attn.q_a_proj": (48, 2 * HIDDEN),
         "layers.0.self_attn.q_b_proj": (4 * (16 + 8), 48),
-        "layers.0.self_attn.kv_a_proj_with_mqa": (32 + 8, 2 * HIDDEN),
-        "layers.0.self_attn.kv_b_proj": (4 * (16 + 16), 32),
+        "layers.0.self_attn.kv_a_proj_with_mqa": (LATENT + 8, 2 * HIDDEN),
+        "layers.0.self_attn.kv_b_proj": (4 * (16 + 16), LATENT),
         "layers.0.self_attn.o_proj": (HIDDEN, 4 * 16),
         "layers.0.mlp.gate_proj": (128, HIDDEN),
         "layers.0.mlp.up_proj": (128, HIDDEN),
@@ -145,7 +148,7 @@ def deepseek(folder):
         "layers.0.input_layernorm": HIDDEN,
         "layers.0.post_attention_layernorm": HIDDEN,
         "layers.0.self_attn.q_a_layernorm": 48,
-        "layers.0.self_attn.kv_a_layernorm": 32,
+        "layers.0.self_attn.kv_a_layernorm": LATENT,
     }
     tensors = {f"{name}.weight": 0.15 * torch.randn(shape) for name, shape in matrices.items()}
     tensors |= {f"{name}.weight": torch.ones(width) for name, width in norms.items()}

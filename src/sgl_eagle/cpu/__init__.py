@@ -1,4 +1,4 @@
-"""The portable CPU backend: plain torch in place of SGLang's AMX-only and Triton kernels.
+"""The portable CPU backend: what stands in for a GPU's kernels, and for its graphs.
 
 The patches import this package only when SGLang's platform is the CPU.
 """

@@ -1,44 +1,41 @@
-"""Norms and RoPE in few operations.
-
-Each weight pushes torch's own code out of the CPU's cache, so a decode step pays for the number of
-operations between its products, not for their size.
-"""
+"""SGLang's norms, RoPE and activation on our kernels, as a GPU has each in one launch."""
 
 from functools import partial
 from typing import Any
 
 import torch
+from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from torch import Tensor, nn
+
+from sgl_eagle.cpu.kernels import picks, rowwise
+from sgl_eagle.speculation import kernels
 
 
 def _rms_norm(
     norm: Any, x: Tensor, residual: Tensor | None = None, addition: Any = None, **extras: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
     addition = extras.get("post_residual_addition", addition)
-    if addition is not None or x.dtype != torch.float32:
-        return norm.forward_native(x, residual, addition)
-    if residual is not None:
-        x = x + residual
-    normed = torch.rms_norm(x, (norm.hidden_size,), norm.weight, norm.variance_epsilon)
-    return normed if residual is None else (normed, x)
+    if addition is None and x.shape[-1] == norm.hidden_size:
+        if residual is None and rowwise.fits(x):
+            return rowwise.rms_norm(x, norm.weight, norm.variance_epsilon)
+        if residual is not None and rowwise.fits(x, residual):
+            return rowwise.add_rms_norm(x, residual, norm.weight, norm.variance_epsilon)
+    return norm.forward_native(x, residual, addition)
 
 
-def _rotate(
+def _rope(
     rope: Any, positions: Tensor, query: Tensor, key: Tensor, *rest: Any, **extras: Any
 ) -> tuple[Tensor, Tensor]:
-    if rest or extras or query.dim() != 2 or query.dtype != rope.cos_sin_cache.dtype:
+    if rest or extras or not rowwise.fits(query, key, rope.cos_sin_cache):
         return rope.forward_native(positions, query, key, *rest, **extras)
-    rows, half = positions.numel(), rope.head_size // 2
-    cos, sin = rope.cos_sin_cache.index_select(0, positions).view(rows, 2, 1, half).unbind(1)
-    heads = torch.cat((query, key), 1).view(rows, -1, 2, half)
-    first, second = heads.unbind(2)
-    crossed = first * sin
-    first.mul_(cos).addcmul_(second, sin, value=-1)
-    torch.addcmul(crossed, second, cos, out=second)
-    query, key = heads.view(rows, -1).split_with_sizes((query.shape[1], key.shape[1]), 1)
+    rowwise.rope_(query, key, positions, rope.cos_sin_cache)
     return query, key
+
+
+def _silu_and_mul(activation: Any, x: Tensor) -> Tensor:
+    return rowwise.silu_and_mul(x) if rowwise.fits(x) else activation.forward_native(x)
 
 
 def _is_plain_norm(layer: Any) -> bool:
@@ -46,6 +43,7 @@ def _is_plain_norm(layer: Any) -> bool:
         type(layer) is RMSNorm
         and layer.variance_size_override is None
         and layer.override_orig_dtype is None
+        and layer.weight.dtype == torch.float32
     )
 
 
@@ -59,10 +57,28 @@ def _is_plain_rope(layer: Any) -> bool:
     )
 
 
-def shorten_layers(model: nn.Module) -> None:
-    """Other kinds of norm and RoPE keep SGLang's own code."""
+def use_kernels(model: nn.Module) -> None:
+    """Other kinds of layer, and other types than float32, keep SGLang's own torch code."""
+    kernels.native_pick = picks.draft_pick
     for layer in model.modules():
         if _is_plain_norm(layer):
             layer.forward = partial(_rms_norm, layer)
         elif _is_plain_rope(layer):
-            layer.forward = partial(_rotate, layer)
+            layer.forward = partial(_rope, layer)
+        elif type(layer) is SiluAndMul:
+            layer.forward = partial(_silu_and_mul, layer)
+
+
+def argmax(logits: Tensor) -> Tensor:
+    return picks.argmax(logits) if rowwise.fits(logits) else logits.argmax(-1)
+
+
+def store_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> bool:
+    """Returns False, having written nothing, for tensors that the kernel does not take."""
+    k, v = k.flatten(1), v.flatten(1)
+    fits = rowwise.fits(k, v) and all(
+        c.dtype == k.dtype and c.is_contiguous() for c in (keys, values)
+    )
+    if fits:
+        rowwise.store_kv_(keys, values, slots, k, v)
+    return fits

@@ -8,40 +8,43 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor, nn
 
-from sgl_eagle.cpu.products import Packed, multiply, pack, packable
+from sgl_eagle.cpu.packing import PackedWeight, packable
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, packed: PackedWeight) -> None:
         super().__init__()
         self._packed = packed
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return multiply(x, self._packed, bias)
+        return self._packed(x, bias)
+
+    def apply_from(self, first: int, x: Tensor) -> Tensor:
+        """Without the outputs before `first`, and without a bias."""
+        return self._packed(x, first=first)
 
 
 def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
-    """A drafter's rounding cannot change an output, so its weights are packed narrow."""
+    """A drafter's rounding cannot change an output, so its weights may be rounded."""
     for name, layer in model.named_modules():
         if isinstance(layer, LogitsProcessor):
-            layer.narrow_head = is_drafter
+            layer.may_round_head = is_drafter
         is_fc = is_drafter and name == "model.fc" and type(layer) is nn.Linear
         is_plain = type(getattr(layer, "quant_method", None)) is UnquantizedLinearMethod
         if (is_fc or (isinstance(layer, LinearBase) and is_plain)) and packable(layer.weight):
-            packed = pack(layer.weight, is_drafter)
-            # SGLang reads the weight's shape and type, so only a tensor can replace it.
-            if isinstance(packed, Tensor):
-                layer.weight = nn.Parameter(packed, requires_grad=False)
+            packed = PackedWeight(layer.weight, is_drafter)
+            # SGLang still reads the weight's shape and type.
+            layer.weight = nn.Parameter(layer.weight.to("meta"), requires_grad=False)
             if is_fc:
-                layer.forward = partial(multiply, packed=packed, bias=layer.bias)
+                layer.forward = partial(packed, bias=layer.bias)
             else:
                 layer.quant_method = PackedLinearMethod(packed)
     # glibc keeps the freed plain weights in its heap unless it is asked to return them.
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def head_logits(hidden: Tensor, head: nn.Module, narrow: bool) -> Tensor:
-    """The output head's product.
+def head_logits(hidden: Tensor, head: nn.Module, may_round: bool) -> Tensor:
+    """The output head's GEMM.
 
     The plain weight stays, because the embedding or a drafter may share it. It is packed on first
     use: a drafter is handed its head after loading. It may be the target's, which must stay exact.
@@ -51,6 +54,6 @@ def head_logits(hidden: Tensor, head: nn.Module, narrow: bool) -> Tensor:
     if not packable(weight):
         return hidden @ weight.T
     packed = vars(weight).setdefault("packed", {})
-    if narrow not in packed:
-        packed[narrow] = pack(weight, narrow)
-    return multiply(hidden, packed[narrow])
+    if may_round not in packed:
+        packed[may_round] = PackedWeight(weight, may_round)
+    return packed[may_round](hidden)

@@ -1,8 +1,7 @@
-"""Batched attention over a paged KV cache, in plain torch.
+"""Attention over a paged KV cache on torch's SDPA, for long prefills and for half precision.
 
-Prefill, decode, draft and verify are one problem: each request has a prefix that all its queries
-see, then a tail that they see causally or through a tree mask. A `Plan` is made once per forward
-pass and serves every layer. It pads requests of similar length into groups, one SDPA call each.
+A `Plan` is made once per forward pass and serves every layer. It pads requests of similar length
+into groups, one SDPA call each.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from sgl_eagle.cpu.kernels.attention import Visibility
 
 # A group's gathered K and V should stay in the CPU's cache, and its mask should stay small.
 GROUP_KEYS = 2048
@@ -73,21 +74,8 @@ class _Group:
 
 
 class Plan:
-    """Who sees what in one forward pass.
-
-    `req_to_token[requests[i]]` lists request i's KV slots. Its queries are `query_lens[i]`
-    consecutive rows, and all see its first `prefix_lens[i]` slots. `tail`, [batch, queries, n],
-    says which of the next n slots each query sees. Without it, query j sees the next j + 1.
-    """
-
-    def __init__(
-        self,
-        req_to_token: Tensor,
-        requests: Tensor,
-        prefix_lens: Tensor,
-        query_lens: Tensor,
-        tail: Tensor | None = None,
-    ) -> None:
+    def __init__(self, seen: Visibility) -> None:
+        req_to_token, requests, prefix_lens, query_lens, tail = seen
         # These are a few small operations, which cost far less in NumPy.
         table, owners = req_to_token.numpy(), requests.numpy()
         prefixes, queries = prefix_lens.numpy(), query_lens.numpy()

@@ -1,5 +1,7 @@
 """How the ranks of a CPU server share one machine."""
 
+import gc
+import multiprocessing
 import os
 import socket
 
@@ -7,6 +9,16 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 _stores: list[torch.distributed.TCPStore] = []
+
+
+def fork_if_safe(replicas: int) -> None:
+    """Only `serve` knows that its process has started no thread pool, so it asks for this.
+
+    Replicas are started from threads, where a fork is not safe.
+    """
+    if os.environ.get("SGL_EAGLE_FORK") == "1" and replicas == 1:
+        gc.freeze()  # A collection would write to the pages that the processes share.
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def share_cores() -> None:

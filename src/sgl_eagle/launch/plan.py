@@ -11,7 +11,14 @@ from sgl_eagle.speculation.depths import draft_shape
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
 # With no GPU, every process would warn of each GPU feature that it imports.
 QUIET_IMPORTS = {"PYTHONWARNINGS": "ignore:Only CUDA,ignore:Triton is not supported"}
-_CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", **QUIET_IMPORTS}
+_CPU_ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    # The server's processes are forked, so what they read at import is set before the first starts.
+    "SGL_EAGLE_FORK": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    **QUIET_IMPORTS,
+}
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,6 @@ class Round:
     """A decode round as it was launched. Its time and acceptance arrive later."""
 
     depth: int
-    kv_only: bool
     # None if the round is not the policy's choice, and so says nothing of the choice.
     load: Load | None = None
 
@@ -59,44 +58,19 @@ class Round:
 class Schedule:
     """`decide` gives a depth and the rounds to keep it for. Every rank asks at the same rounds."""
 
-    def __init__(
-        self, decide: Callable[[Load], tuple[int, int]], threshold: int | None, kv_only: bool
-    ) -> None:
+    def __init__(self, decide: Callable[[Load], tuple[int, int]], threshold: int | None) -> None:
         self._decide = decide
         self._threshold = threshold
-        self._kv_only = kv_only
         self._load: Load | None = None
         self._depth = self._rounds_left = 0
-        # The requests whose last position has K and V in the drafter, but no draft.
-        self._unprimed: frozenset[str] = frozenset()
-        self._arrived_unprimed = False
 
-    def skip_first_draft(self, joins_others: bool) -> bool:
-        """Whether a prefill may write only K and V, as the last round did and the next one would.
-
-        A threshold that held back a batch that has since ended says nothing of the next.
-        """
-        stays_off = joins_others or self._threshold == 0 or self._load is not None
-        skips = stays_off and bool(self._unprimed)
-        self._arrived_unprimed |= skips
-        return skips
-
-    def next_round(self, requests: Sequence[str], lengths: Sequence[int]) -> Round:
-        load = None
-        depth = 0
-        if self._threshold is None or len(requests) <= self._threshold:
-            load = Load.of(lengths)
-            if load != self._load or not self._rounds_left:
-                self._depth, self._rounds_left = self._decide(load)
-            depth = self._depth
+    def next_round(self, lengths: Sequence[int]) -> Round:
+        if self._threshold is not None and len(lengths) > self._threshold:
+            self._load = None
+            return Round(0)
+        load = Load.of(lengths)
+        if load != self._load or not self._rounds_left:
+            self._depth, self._rounds_left = self._decide(load)
         self._load = load
-        unprimed = self._arrived_unprimed or not self._unprimed.isdisjoint(requests)
-        self._unprimed, self._arrived_unprimed = frozenset(), False
-        if depth and unprimed:
-            # One more undrafted round, in which the whole drafter runs and makes the first draft.
-            return Round(0, kv_only=False)
         self._rounds_left -= 1
-        kv_only = self._kv_only and depth == 0
-        if kv_only:
-            self._unprimed = frozenset(requests)
-        return Round(depth, kv_only, load)
+        return Round(self._depth, load)

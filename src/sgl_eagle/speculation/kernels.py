@@ -1,8 +1,13 @@
 """Whether this server runs the Triton kernels or their torch references."""
 
+from collections.abc import Callable
+from typing import Any
+
 from sglang.srt.runtime_context import get_device, get_spec
 
 _fallen_back = False
+# A device without Triton may set its own kernel for picking a chain's drafts.
+native_pick: Callable[..., Any] | None = None
 
 
 def uses_triton() -> bool:

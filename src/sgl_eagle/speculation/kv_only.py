@@ -27,6 +27,8 @@ def obstacle(runner: Any) -> str | None:
         return f"it is a {type(runner.model).__name__}"
     if config.hf_config.num_hidden_layers != 1:
         return "it has more than one layer"
+    if config.model_is_mrope:
+        return "it uses multimodal RoPE"
     # Any other cache is written in ways that only its attention backend knows.
     if type(runner.token_to_kv_pool) not in (MHATokenToKVPool, MLATokenToKVPool):
         return f"its cache is a {type(runner.token_to_kv_pool).__name__}"
@@ -40,7 +42,7 @@ def obstacle(runner: Any) -> str | None:
 def project_kv(attention: Any, inputs: Tensor) -> Tensor:
     """K and V side by side, or MLA's latent and then its K.
 
-    Q's rows are skipped, unless the weight is quantised or packed.
+    Q's rows are skipped, unless the weight is quantised.
     """
     if hasattr(attention, "qkv_proj"):
         linear, queries = attention.qkv_proj, attention.q_size
@@ -48,6 +50,8 @@ def project_kv(attention: Any, inputs: Tensor) -> Tensor:
         linear, queries = attention.fused_qkv_a_proj_with_mqa, attention.q_lora_rank
     if type(linear.quant_method) is UnquantizedLinearMethod:
         return torch.nn.functional.linear(inputs, linear.weight[queries:])
+    if hasattr(linear.quant_method, "apply_from"):  # It is packed.
+        return linear.quant_method.apply_from(queries, inputs)
     return linear(inputs)[0][:, queries:]
 
 
@@ -72,7 +76,5 @@ def store_latent(attention: Any, positions: Tensor, inputs: Tensor, forward_batc
     attention._set_mla_kv_buffer(row, latent, k, forward_batch)
 
 
-def no_draft(hidden: Tensor) -> LogitsProcessorOutput:
-    """Of the shapes that SGLang passes on to the next round, which will not read them."""
-    logits = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
-    return LogitsProcessorOutput(next_token_logits=logits, hidden_states=hidden)
+def no_draft(state: Tensor) -> LogitsProcessorOutput:
+    return LogitsProcessorOutput(next_token_logits=None, hidden_states=state)

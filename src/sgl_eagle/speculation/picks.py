@@ -16,6 +16,7 @@ from torch import Tensor
 from sgl_eagle.adapter import BEFORE_1
 from sgl_eagle.errors import UsageError
 from sgl_eagle.kernels.draft_pick import MAX_TOPK, STRENGTH, draft_pick, draft_pick_reference
+from sgl_eagle.speculation import kernels
 from sgl_eagle.speculation.kernels import uses_triton
 from sgl_eagle.speculation.sampling import draws_exactly
 
@@ -52,8 +53,12 @@ class DraftPicks(EagleDraftWorker):
             logger.info("SGLang picks the drafts, because top-k is above %d.", MAX_TOPK)
 
     def picks_drafts(self, greedy: bool) -> bool:
-        """With no noise to add, only the kernel does better than SGLang's own code."""
-        return self._can_pick and (uses_triton() or (not greedy and self._strength > 0))
+        """With no noise to add, only a kernel does better than SGLang's own code."""
+        has_kernel = uses_triton() or self._picks_natively()
+        return self._can_pick and (has_kernel or (not greedy and self._strength > 0))
+
+    def _picks_natively(self) -> bool:
+        return kernels.native_pick is not None and self.topk == 1 and not uses_triton()
 
     def has_greedy_graphs(self) -> bool:
         """Whether a greedy batch runs other code, and so needs draft graphs of its own."""
@@ -66,8 +71,7 @@ class DraftPicks(EagleDraftWorker):
 
         `lengths` leave out the target's newest token, so they are that token's index.
         """
-        # A pass that wrote only K and V leaves one column in place of its logits.
-        if batch.forward_mode.is_idle() or logits.shape[1] == 1:
+        if batch.forward_mode.is_idle():
             return None
         if not self.picks_drafts(batch.sampling_info.facts.all_greedy):
             return None
@@ -86,6 +90,9 @@ class DraftPicks(EagleDraftWorker):
     def _pick(
         self, logits: Tensor, positions: Tensor, slots: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor]:
+        if self._picks_natively() and (native := kernels.native_pick):
+            tensors = (logits, positions, self.hot_token_id, self._table, slots)
+            return native(*tensors, self._strength, **options)
         pick = draft_pick if uses_triton() else draft_pick_reference
         requests = (self._table, slots, self._arrivals)
         return pick(

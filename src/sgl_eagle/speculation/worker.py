@@ -1,23 +1,28 @@
 """The EAGLE worker: SGLang's, with our schedule driving its runtime-state switching."""
 
-import contextlib
-from collections.abc import Iterator
+import logging
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_parallel, get_spec
-from sglang.srt.speculative.adaptive_runtime_state import AdaptiveController, SpecRuntimeState
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_spec
+from sglang.srt.speculative.adaptive_runtime_state import AdaptiveController
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
+from sglang.srt.speculative.spec_utils import draft_tp_context
 
+from sgl_eagle.speculation import undrafted
 from sgl_eagle.speculation.bursts import Bursts
 from sgl_eagle.speculation.clock import RoundClock
 from sgl_eagle.speculation.depths import Load, Round, Schedule, candidate_depths
 from sgl_eagle.speculation.draft_worker import DraftWorker
 from sgl_eagle.speculation.policy import AutoPolicy
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,8 +62,8 @@ class EagleWorker(EAGLEWorkerV2):
         self._threshold = spec.speculative_disable_batch_threshold
         self._selector = _Selector(candidate_depths(self._deepest, self._auto))
         self._schedule: Schedule | None = None
-        self._switches = self._auto or self._threshold is not None
-        if self._switches:
+        if self._auto or self._threshold is not None:
+            self._schedule = Schedule(self._decide, self._threshold)
             self.adaptive_controller = AdaptiveController(self, self._selector)
         # Clocks differ, and ranks at different depths would deadlock, so the first rank decides.
         self._ranks = get_parallel().tp_group
@@ -68,21 +73,11 @@ class EagleWorker(EAGLEWorkerV2):
         self._bursts = Bursts(self._deepest)
 
     def init_cuda_graphs(self) -> None:
-        if self._switches:
-            kv_only = self.draft_worker.can_skip_drafts
-            self._schedule = Schedule(self._decide, self._threshold, kv_only)
+        reason = undrafted.obstacle(self.target_worker.model_runner)
+        self._decodes_plainly = reason is None
+        if reason and self.adaptive_controller is not None:
+            logger.info("An undrafted round is a one-token verify, because %s.", reason)
         super().init_cuda_graphs()
-
-    def build_adaptive_runtime_state(
-        self, speculative_num_steps: int, *args: Any, **kwargs: Any
-    ) -> SpecRuntimeState:
-        drafter = self.draft_worker
-        if speculative_num_steps == 0 and self._switches:
-            drafter.kv_only = drafter.can_skip_drafts  # So this is what depth 0's graphs hold.
-        try:
-            return super().build_adaptive_runtime_state(speculative_num_steps, *args, **kwargs)
-        finally:
-            drafter.kv_only = False
 
     def _decide(self, load: Load) -> tuple[int, int]:
         if not self._auto:
@@ -96,38 +91,50 @@ class EagleWorker(EAGLEWorkerV2):
         depth, rounds = shared.tolist()
         return depth, rounds
 
-    @contextlib.contextmanager
-    def _set_up_for(self, round_: Round, batch_size: int) -> Iterator[None]:
-        drafter = self.draft_worker
-        self._selector.depth = round_.depth
-        self.activate_step_by_batch(batch_size)
-        drafter.kv_only = round_.kv_only
-        graphs = drafter.cuda_graph_runner_for_draft_extend
-        if round_.depth == 0 and drafter.can_skip_drafts and not round_.kv_only:
-            # The round before a resume wants the whole drafter, which these graphs do not hold.
-            drafter.cuda_graph_runner_for_draft_extend = None
-        try:
-            yield
-        finally:
-            drafter.cuda_graph_runner_for_draft_extend = graphs
-
     def forward_batch_generation(
         self, batch: ScheduleBatch, *args: Any, **kwargs: Any
     ) -> GenerationBatchResult:
-        round_ = None
-        if self._schedule is None or not batch.forward_mode.is_decode():
-            result = super().forward_batch_generation(batch, *args, **kwargs)
-        else:
-            requests = batch.reqs
+        round_, requests, mode = None, batch.reqs, batch.forward_mode
+        if mode.is_decode():
             if self._policy is not None:
                 self._bursts.record({request.rid: _tokens_left(request) for request in requests})
-            round_ = self._schedule.next_round(
-                [request.rid for request in requests], [request.seqlen for request in requests]
-            )
-            with self._set_up_for(round_, len(requests)):
-                result = super().forward_batch_generation(batch, *args, **kwargs)
+            if self._schedule is not None:
+                round_ = self._schedule.next_round([request.seqlen for request in requests])
+                self._selector.depth = round_.depth
+            self.activate_step_by_batch(len(requests))
+
+        # The lengths after this pass, if they do not depend on how many drafts are accepted.
+        forward = super().forward_batch_generation
+        lengths = batch.seq_lens_cpu if mode == ForwardMode.EXTEND else None
+        if mode.is_decode() and self.speculative_num_steps == 0:
+            undrafted.need_host_lengths(batch)
+            lengths = batch.seq_lens_cpu + 1
+            forward = self._decode if self._decodes_plainly else forward
+        result = forward(batch, *args, **kwargs)
+        known = repeat(None) if lengths is None else lengths.tolist()
+        for request, length in zip(requests, known, strict=False):
+            request.known_seq_len = length
         if self._policy is not None:
             self._measure(self._policy, round_, result)
+        return result
+
+    def _decode(
+        self, batch: ScheduleBatch, on_publish: Any = None, **_: Any
+    ) -> GenerationBatchResult:
+        drafter, target = self.draft_worker, self.target_worker.model_runner
+        self._wait_for_fused_hicache_load(batch)
+        target.shared_read_done_event = None
+        result = undrafted.decode(self.target_worker, batch)
+        if on_publish is not None:
+            on_publish(result.new_seq_lens)
+        # The scheduler waits on the drafter's event, but a K/V pass reads none of its tables. A
+        # decode server waits for the whole round, as a transfer could land on a freed slot.
+        if drafter.kv_only and get_disagg().disaggregation_mode == "null":
+            drafter.draft_runner.shared_read_done_event = target.shared_read_done_event
+        from sglang.srt.configs.model_execution import draft_model_scope
+
+        with draft_tp_context(drafter.parallel_layout), draft_model_scope():
+            drafter._draft_extend_for_decode(batch, result)
         return result
 
     def _measure(

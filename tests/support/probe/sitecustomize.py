@@ -1,32 +1,58 @@
 """With this folder on a server's PYTHONPATH, tests see inside its worker.
 
-A request whose id starts with `probe` leaves the drafter's state after each pass in PROBE_FOLDER.
-One whose id starts with `probe-whole` is prefilled by the whole drafter. For `probe-late`, which
-ends before drafting resumes, the CPU's backlog of rows is written first.
+A request whose id starts with `probe` leaves a record in PROBE_FOLDER after each pass, and once
+its first draft is made. One whose id starts with `probe-whole` is prefilled by the whole drafter.
 
 Each rank also gets a false clock. By the first rank's, drafting is free. By any other's, it is
 ruinous.
+
+Two faults can be planted in the target. While `probe-negated` decodes, the model's Python would
+negate its output. With PROBE_HOST_READ set, it reads a tensor on the host.
+
+With PROBE_HOST_LENGTHS set, attention asks for its lengths on the host, as FlashInfer does.
 """
 
 import os
 import sys
+from collections import Counter
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import SimpleNamespace
 
+_now, _sign, _calls, _records = [0], [1.0], Counter(), Counter()
 
-def _drafter_state(worker, batch, result, row):
-    runner = worker.draft_worker.draft_runner
-    length = int(result.new_seq_lens[row])
-    slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[row], :length]
-    draft = result.next_draft_input
-    return {
-        "length": length,
-        "depth": worker.speculative_num_steps,
-        "kv_only": worker.draft_worker.kv_only,
-        "cache": [part[slots] for part in runner.token_to_kv_pool.get_kv_buffer(0)],
-        "draft": [draft.topk_index[row].clone(), draft.hidden_states[row].clone()],
-    }
+
+def _count(owner, name, kind, callers=""):
+    function = getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        if sys._getframe(1).f_code.co_filename.endswith(callers):
+            _calls[kind] += 1
+        return function(*args, **kwargs)
+
+    setattr(owner, name, counted)
+
+
+def _plant(_module, _inputs, logits):
+    if "PROBE_HOST_READ" in os.environ:
+        logits.next_token_logits.max().item()
+    logits.next_token_logits.mul_(_sign[0])
+
+
+def _record(drafter, batch, rows, lengths, draft, **facts):
+    import torch
+    from sglang.srt.runtime_context import get_parallel
+
+    runner = drafter.draft_runner
+    for row in rows:
+        name, length = batch.reqs[row].rid, int(lengths[row])
+        if name.startswith("probe") and get_parallel().tp_rank == 0:
+            slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[row], :length]
+            cache = [part[slots] for part in runner.token_to_kv_pool.get_kv_buffer(0)]
+            first = [draft.topk_index[row].clone(), draft.hidden_states[row].clone()]
+            _records[name] += 1
+            file = Path(os.environ["PROBE_FOLDER"]) / f"{name}.{_records[name]:04}.pt"
+            torch.save({"length": length, "cache": cache, "draft": first, **facts}, file)
 
 
 def _install(module):
@@ -34,28 +60,49 @@ def _install(module):
 
     from sgl_eagle.speculation import clock
 
-    forward, passes, now = module.EagleWorker.forward_batch_generation, {}, [0]
-    clock.time = SimpleNamespace(perf_counter=lambda: now[0])
+    Worker, Drafter = module.EagleWorker, module.DraftWorker
+    capture, forward = Worker.init_cuda_graphs, Worker.forward_batch_generation
+    make_first_drafts = Drafter.make_first_drafts
+    clock.time = SimpleNamespace(perf_counter=lambda: _now[0])
+
+    def captured(worker):
+        worker._clock._device = None
+        target, drafter = worker.target_worker.model_runner, worker.draft_worker.draft_runner
+        target.model.logits_processor.register_forward_hook(_plant)
+        capture(worker)
+        if "PROBE_HOST_LENGTHS" in os.environ:
+            type(target.attn_backend).needs_cpu_seq_lens = True
+        for runner in (target, drafter):
+            _count(runner.model.model, "forward", "python")
+        _count(worker, "verify", "verifies")
+        _count(torch.Tensor, "cpu", "waits", ("overlap_utils.py", "undrafted.py"))
+        for state in worker.adaptive_controller._states.values():
+            backend = state.draft_extend_attn_backend
+            _count(backend, "init_forward_metadata", "drafter_plans")
+            _count(backend, "init_forward_metadata_out_graph", "drafter_plans")
 
     def observed(worker, batch, *args, **kwargs):
-        rank, drafter = module.get_parallel().tp_rank, worker.draft_worker
-        now[0] += 1 + 10 * rank * worker.speculative_num_steps
-        can_skip = drafter.can_skip_drafts
-        if batch.forward_mode.is_extend() and batch.reqs[0].rid.startswith("probe-whole"):
+        drafter, names = worker.draft_worker, [request.rid for request in batch.reqs]
+        can_skip, decodes = drafter.can_skip_drafts, batch.forward_mode.is_decode()
+        if not decodes and names[0].startswith("probe-whole"):
             drafter.can_skip_drafts = False
+        _sign[0] = -1.0 if decodes and "probe-negated" in names else 1.0
         result = forward(worker, batch, *args, **kwargs)
-        drafter.can_skip_drafts = can_skip
-        if any(request.rid == "probe-late" for request in batch.reqs):
-            drafter.write_backlog()
-        for row, request in enumerate(batch.reqs):
-            if request.rid.startswith("probe") and rank == 0:
-                states = passes.setdefault(request.rid, [])
-                states.append(_drafter_state(worker, batch, result, row))
-                file = Path(os.environ["PROBE_FOLDER"]) / f"{request.rid}.{len(states):04}.pt"
-                torch.save(states[-1], file)
+        drafter.can_skip_drafts, depth = can_skip, worker.speculative_num_steps
+        _now[0] += 1 + 10 * module.get_parallel().tp_rank * depth
+        facts = {"kind": "round" if decodes else "prefill", "depth": depth, "calls": dict(_calls)}
+        rows, draft = range(len(names)), result.next_draft_input
+        _record(drafter, batch, rows, result.new_seq_lens, draft, **facts)
+        _calls.clear()
         return result
 
-    module.EagleWorker.forward_batch_generation = observed
+    def first_drafts(drafter, batch, rows):
+        make_first_drafts(drafter, batch, rows)
+        _calls["first_drafts"] += 1
+        _record(drafter, batch, rows, batch.seq_lens, batch.spec_info, kind="first draft")
+
+    Worker.init_cuda_graphs, Worker.forward_batch_generation = captured, observed
+    Drafter.make_first_drafts = first_drafts
 
 
 class _AfterImport:

@@ -1,0 +1,25 @@
+"""The worker notes on each request what its last pass left behind."""
+
+from sgl_eagle.patching import InsertAfter, Patch, Prepend
+
+RESET = """
+    self.known_seq_len = None
+    self.lacks_draft = False
+"""
+
+PATCH = Patch(
+    purpose="Note a request's length, and its missing first draft, after an undrafted pass",
+    versions=">=0.5.23,<=1.0.1",
+    upstream="specific to sgl-eagle",
+    edits=(
+        *InsertAfter(
+            file="srt/managers/req.py",
+            scope="Req.__init__",
+            anchor="self.spec_verify_ct = 0",
+            code=RESET,
+        ).before("1", file="srt/managers/schedule_batch.py"),
+        *Prepend(file="srt/managers/req.py", scope="Req.reset_for_retract", code=RESET).before(
+            "1", file="srt/managers/schedule_batch.py"
+        ),
+    ),
+)
