@@ -111,10 +111,12 @@ def llama(users: int, context: int) -> Launch:
     once(f"llama.cpp-{LLAMA_RELEASE}", build_llama)
     once(f"gguf-{LLAMA_RELEASE}", convert_model)
     flags = f"--alias {MODEL} --threads {len(CORES)} --parallel {users} --no-ui"
-    flags += f" --ctx-size {users * context} --cache-type-k f32 --cache-type-v f32"
+    flags += f" --ctx-size {users * context} --flash-attn on -lm none"
     # With these two, the sweep can empty the prompt cache before each cell.
     paths = ["--cache-ram", "0", "--slot-save-path", str(CACHE), "--model", str(GGUF)]
-    return Launch([str(LLAMA / "build" / "bin" / "llama-server"), *paths, *flags.split()])
+    # Its fastest settings here: its default float16 cache, and weights on huge pages, as ours are.
+    command = [str(LLAMA / "build" / "bin" / "llama-server"), *paths, *flags.split()]
+    return Launch(command, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
 
 def vllm(users: int, context: int) -> Launch:

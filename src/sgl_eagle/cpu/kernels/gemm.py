@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from numba import float32
+from numba.core.registry import cpu_target
 from torch import Tensor
 
 from sgl_eagle.cpu.kernels.launch import Bytes, Floats, Kernel, inline, share
 from sgl_eagle.cpu.kernels.simd import fma, load, prefetch, splat, store
 
 # A tile of sums is 6 rows by a panel's columns, which fills three quarters of the registers.
-PANEL = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
+# The width follows the CPU features by which Numba keys its cache.
+PANEL = 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16
 _TILE_ROWS = 6
 # The rows that are multiplied together should stay in the second-level cache.
 _BLOCK_FLOATS = 1 << 16
+# A single tile prefetches this many weights ahead. Several take turns to prefetch the next panel.
 _AHEAD = 4096
 
 
@@ -48,7 +51,10 @@ def gemm(x: Tensor, packed: Tensor, scales: Tensor | None = None) -> Tensor:
 def _tile(
     rows: int, out: Any, x: Any, weight: Any, at: tuple[int, ...], inputs: int, outputs: int
 ) -> None:
-    """`rows` is a constant where this is inlined, so the unused rows cost nothing."""
+    """`rows` is a constant where this is inlined, so the unused rows cost nothing.
+
+    `at` is the first row, the panel, the first weight to prefetch and the step to the next.
+    """
     row, panel, ahead, pace = at
     x_at, w_at, out_at = row * inputs, panel * inputs * PANEL, row * outputs + panel * PANEL
     s0 = s1 = s2 = s3 = s4 = s5 = splat(float32(0), PANEL)
