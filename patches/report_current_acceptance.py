@@ -1,6 +1,6 @@
 """SGLang updates its acceptance figures every 40 decode steps, so a short run shows stale ones."""
 
-from sgl_eagle.patching import InsertAfter, Patch, ReplaceExpression
+from sgl_eagle.patching import InsertAfter, Patch, ReplaceExpression, ReplaceStatement
 
 REPORTER = "srt/managers/scheduler_components/metrics_reporter.py"
 STATE = "srt/managers/scheduler_components/internal_state.py"
@@ -24,10 +24,17 @@ PATCH = Patch(
             anchor="self.spec_num_forward_ct * draft_per_round",
             code="self.acceptance.proposed",
         ),
-        InsertAfter(
+        # Under overlap, a request that has ended runs one more round, which must not count.
+        *ReplaceStatement(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="self.metrics_reporter.update_spec_metrics(...)",
-            code="self.metrics_reporter.acceptance.record(batch_size, result)",
+            code="self.metrics_reporter.acceptance.record(still_in_batch_rows, result)",
+        ).before(
+            "1",
+            code="""
+                live = [not (req.finished() or req.is_retracted) for req in batch.reqs]
+                self.metrics_reporter.acceptance.record(live, result)
+            """,
         ),
         InsertAfter(
             file=STATE,

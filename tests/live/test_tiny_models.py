@@ -42,8 +42,8 @@ def assert_matches_transformers(server, target):
 
     samplings = [{**sampling, "sampling_seed": seed} for seed, sampling in enumerate(SAMPLINGS)]
     calls = [partial(server.generate, prompts[0], 16, ignore_eos=True, **s) for s in samplings]
-    replies = [calls[0](), *at_once(calls[1:])]
-    for sampling, reply in zip(samplings, replies, strict=True):
+    replies = [*(call() for call in calls), *at_once(calls)]
+    for sampling, reply in zip(samplings * 2, replies, strict=True):
         output = reply["output_ids"]
         assert output == reference.draws(prompts[0], output, **sampling)
     assert accepted(replies) > 0

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 from sglang.srt.runtime_context import get_parallel, get_spec
@@ -67,13 +68,22 @@ class Acceptance:
     def _exporter(self) -> _Exporter:
         return _Exporter(self._reporter.metrics_collector.labels)
 
-    def record(self, requests: int, result: Any) -> None:
-        """One verify round, which SGLang has just added to its counts for this log interval."""
-        reporter, spec = self._reporter, get_spec()
+    def record(self, live: Sequence[bool], result: Any) -> None:
+        """Count a round, in SGLang's figures too, for the rows whose tokens are still wanted."""
+        reporter, spec, requests = self._reporter, get_spec(), sum(live)
+        if not requests:
+            return
+        accepted = list(compress(result.num_correct_drafts_per_req_cpu or [], live))
+        reporter.update_spec_metrics(
+            requests,
+            sum(accepted),
+            num_accept_tokens=sum(accepted) + requests * result.num_non_draft_tokens_per_req,
+            num_block_accept_tokens=result.num_block_accept_tokens,
+            num_cap_tokens=result.num_cap_tokens,
+        )
         drafts = (result.speculative_num_draft_tokens or 1) - 1
         is_tree = (spec.speculative_eagle_topk or 1) > 1 and "EAGLE" in spec.speculative_algorithm
         depth = spec.speculative_num_steps if is_tree else drafts
-        accepted = result.num_correct_drafts_per_req_cpu or []
         switches = self.tally.switches
         self.tally.record(depth, accepted)
         self._warn_of_a_wrong_drafter()
