@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import shutil
 import sys
@@ -219,6 +220,28 @@ def test_a_host_read_in_the_model_stops_the_start(tmp_path, tiny_llama):
     result = sgl_eagle("serve", target, "--drafter", drafter, "--port", free_port(), env=planted)
     assert result.returncode == 1
     assert "_local_scalar_dense.default reads a tensor on the host" in result.stderr
+
+
+@pytest.mark.full
+def test_a_drafter_with_two_layers_runs_whole_after_each_decode_step(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    deeper = shutil.copytree(drafter, tmp_path / "deeper")
+    tensors = load_file(deeper / "model.safetensors")
+    second = {
+        name.replace("midlayer", "layers.1"): tensor[..., : tiny.HIDDEN].clone()
+        if "self_attn" in name
+        else tensor.clone()
+        for name, tensor in tensors.items()
+        if "midlayer" in name and "hidden_norm" not in name
+    }
+    save_file(tensors | second, deeper / "model.safetensors")
+    config = json.loads((deeper / "config.json").read_text()) | {"num_hidden_layers": 2}
+    (deeper / "config.json").write_text(json.dumps(config))
+    flags = ["--speculation=on", "--speculative-disable-batch-threshold", 2, OVERLAP]
+    with serve(tmp_path, target, "--drafter", deeper, *flags) as server:
+        assert_matches_transformers(server, target)
+        assert server.info()["internal_states"][0]["speculation"]["rounds_by_depth"]["0"] > 0
+        assert "run the whole drafter, because it has more than one layer" in server.log
 
 
 @pytest.mark.full

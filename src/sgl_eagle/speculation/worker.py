@@ -121,6 +121,8 @@ class EagleWorker(EAGLEWorkerV2):
     def _decode(
         self, batch: ScheduleBatch, on_publish: Any = None, **_: Any
     ) -> GenerationBatchResult:
+        from sglang.srt.configs.model_execution import draft_model_scope  # Not in SGLang 0.5.23.
+
         drafter, target = self.draft_worker, self.target_worker.model_runner
         self._wait_for_fused_hicache_load(batch)
         target.shared_read_done_event = None
@@ -131,8 +133,6 @@ class EagleWorker(EAGLEWorkerV2):
         # decode server waits for the whole round, as a transfer could land on a freed slot.
         if drafter.kv_only and get_disagg().disaggregation_mode == "null":
             drafter.draft_runner.shared_read_done_event = target.shared_read_done_event
-        from sglang.srt.configs.model_execution import draft_model_scope
-
         with draft_tp_context(drafter.parallel_layout), draft_model_scope():
             drafter._draft_extend_for_decode(batch, result)
         return result
