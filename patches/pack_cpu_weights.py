@@ -27,8 +27,8 @@ PATCH = Patch(
                 if hidden_states.is_cpu:
                     from sgl_eagle.cpu.linear import head_logits
 
-                    may_round = getattr(self, "may_round_head", False)
-                    return head_logits(hidden_states, lm_head, may_round)
+                    stored = getattr(self, "head_dtype", torch.float32)
+                    return head_logits(hidden_states, lm_head, stored)
             """,
         ).before("1", anchor="logits = torch.matmul(hidden_states.to(lm_head.weight.dtype), ...)"),
         Prepend(

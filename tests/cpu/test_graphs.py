@@ -99,7 +99,7 @@ def test_graphs_share_their_memory_so_an_output_does_not_outlive_another_replay(
 def test_a_random_program_replays_as_it_runs(seed, mode):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    packed, weight = PackedWeight(torch.randn(16, 16) / 4, False), torch.rand(16)
+    packed, weight = PackedWeight(torch.randn(16, 16) / 4), torch.rand(16)
     order = torch.randperm(16)
     operations = [
         lambda a, b: a + b,

@@ -3,6 +3,7 @@
 import ctypes
 from functools import partial
 
+import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
@@ -25,14 +26,17 @@ class PackedLinearMethod(UnquantizedLinearMethod):
 
 
 def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
-    """A drafter's rounding cannot change an output, so its weights may be rounded."""
+    """A drafter's rounding cannot change an output, so its layers are kept in bfloat16.
+
+    Its head is kept in int8. In the layers too, that would cost about 2% of the accept length.
+    """
     for name, layer in model.named_modules():
         if isinstance(layer, LogitsProcessor):
-            layer.may_round_head = is_drafter
+            layer.head_dtype = torch.int8 if is_drafter else torch.float32
         is_fc = is_drafter and name == "model.fc" and type(layer) is nn.Linear
         is_plain = type(getattr(layer, "quant_method", None)) is UnquantizedLinearMethod
         if (is_fc or (isinstance(layer, LinearBase) and is_plain)) and packable(layer.weight):
-            packed = PackedWeight(layer.weight, is_drafter)
+            packed = PackedWeight(layer.weight, torch.bfloat16 if is_drafter else torch.float32)
             # SGLang still reads the weight's shape and type.
             layer.weight = nn.Parameter(layer.weight.to("meta"), requires_grad=False)
             if is_fc:
@@ -43,7 +47,7 @@ def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def head_logits(hidden: Tensor, head: nn.Module, may_round: bool) -> Tensor:
+def head_logits(hidden: Tensor, head: nn.Module, stored: torch.dtype) -> Tensor:
     """The output head's GEMM.
 
     The plain weight stays, because the embedding or a drafter may share it. It is packed on first
@@ -54,6 +58,6 @@ def head_logits(hidden: Tensor, head: nn.Module, may_round: bool) -> Tensor:
     if not packable(weight):
         return hidden @ weight.T
     packed = vars(weight).setdefault("packed", {})
-    if may_round not in packed:
-        packed[may_round] = PackedWeight(weight, may_round)
-    return packed[may_round](hidden)
+    if stored not in packed:
+        packed[stored] = PackedWeight(weight, stored)
+    return packed[stored](hidden)

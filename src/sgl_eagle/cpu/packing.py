@@ -22,20 +22,20 @@ def packable(weight: Tensor) -> bool:
 class PackedWeight:
     """A float32 model's GEMMs run on our kernel, and a bfloat16 model's on oneDNN.
 
-    With `may_round`, a large weight is kept in int8, as reading it is most of a GEMM's time.
+    A large float32 weight is rounded to `stored`, as reading it is most of a GEMM's time.
     """
 
-    def __init__(self, weight: Tensor, may_round: bool) -> None:
+    def __init__(self, weight: Tensor, stored: torch.dtype = torch.float32) -> None:
         weight, self._outputs = weight.detach(), len(weight)
         self._scales: Tensor | None = None
         if weight.dtype == torch.bfloat16:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS_HINT)
-        elif may_round and weight.numel() >= _ROUND_FROM:
+        elif stored == torch.int8 and weight.numel() >= _ROUND_FROM:
             scales = weight.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127
             self._packed = gemm.pack((weight / scales).round_().to(torch.int8))
             self._scales = gemm.pack(scales)
         else:
-            self._packed = gemm.pack(weight)
+            self._packed = gemm.pack(weight.to(stored) if weight.numel() >= _ROUND_FROM else weight)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, first: int = 0) -> Tensor:
         """The outputs from `first` on. `bias` has only those."""

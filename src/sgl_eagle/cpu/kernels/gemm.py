@@ -11,7 +11,7 @@ from numba import float32
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from sgl_eagle.cpu.kernels.launch import Bytes, Floats, Kernel, inline, share
+from sgl_eagle.cpu.kernels.launch import Bfloats, Bytes, Floats, Kernel, inline, share
 from sgl_eagle.cpu.kernels.simd import fma, load, prefetch, splat, store
 
 # A tile of sums is 6 rows by a panel's columns, which fills three quarters of the registers.
@@ -25,7 +25,7 @@ _AHEAD = 4096
 
 
 def pack(weight: Tensor) -> Tensor:
-    """[panels, inputs, PANEL], from float32 or int8 [outputs, inputs]."""
+    """[panels, inputs, PANEL], from float32, bfloat16 or int8 [outputs, inputs]."""
     if spare := -len(weight) % PANEL:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, spare))
     return weight.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
@@ -41,7 +41,8 @@ def gemm(x: Tensor, packed: Tensor, scales: Tensor | None = None) -> Tensor:
     assert width == inputs and x.dtype == torch.float32, f"{x.shape} {x.dtype}, {packed.shape}"
     out = x.new_empty(rows, panels * PANEL)
     if scales is None:
-        _gemm_float32(out, x.contiguous(), packed, rows, inputs, panels)
+        kernel = _gemm_float32 if packed.dtype == torch.float32 else _gemm_bfloat16
+        kernel(out, x.contiguous(), packed, rows, inputs, panels)
     else:
         _gemm_int8(out, x.contiguous(), packed, scales, rows, inputs, panels)
     return out
@@ -122,6 +123,20 @@ def _gemm_float32(
     out: Floats,
     x: Floats,
     weight: Floats,
+    rows: int,
+    inputs: int,
+    panels: int,
+) -> None:
+    _gemm(share(panels, part, parts), out, x, weight, rows, inputs, panels * PANEL)
+
+
+@Kernel
+def _gemm_bfloat16(
+    part: int,
+    parts: int,
+    out: Floats,
+    x: Floats,
+    weight: Bfloats,
     rows: int,
     inputs: int,
     panels: int,

@@ -24,6 +24,7 @@ from torch import Tensor
 from sgl_eagle.patching.cache import cache_dir
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
+Bfloats = Annotated[Any, types.CPointer(types.uint16)]
 Bytes = Annotated[Any, types.CPointer(types.int8)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]

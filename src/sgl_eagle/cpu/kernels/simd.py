@@ -50,13 +50,16 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, pointer: Any, index: Any, lanes: Any) -> Any:
-    """From float32 or int8."""
+    """From float32, int8, or bfloat16 if the pointer is to 16-bit integers."""
     vector = Vector(lanes.literal_value)
 
     def emit(builder: Any, pointer: Any, index: Any, _: Any) -> Any:
         stored = ir.VectorType(pointer.type.pointee, vector.lanes)
         address = builder.bitcast(builder.gep(pointer, [index]), stored.as_pointer())
         values = builder.load(address, align=1)
+        if stored.element == ir.IntType(16):
+            wide = ir.VectorType(_INT, vector.lanes)
+            return builder.bitcast(builder.shl(builder.zext(values, wide), wide(16)), vector.llvm)
         return values if stored == vector.llvm else builder.sitofp(values, vector.llvm)
 
     return _emit(vector, (pointer, types.int64, lanes), emit)
