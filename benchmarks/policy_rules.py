@@ -22,6 +22,7 @@ RULES: dict[str, tuple[object, dict[str, Any]]] = {
     "spare-optimism": (policy, {"SPARE_COST_OPTIMISM": policy.COST_OPTIMISM}),
     "acceptance-optimism": (policy, {"ACCEPTANCE_OPTIMISM": 0}),
     "least-charge": (policy, {"LEAST_CHARGE": 0}),
+    "first-rounds": (policy, {"FIRST_ROUNDS": policy.HOLD_ROUNDS}),
     "caution": (policy, {"CAUTION": 0}),
     "alike-bands": (costs, {"_ALIKE_BANDS": 0.05}),
     "least-step": (costs, {"_LEAST_STEP": -math.inf}),

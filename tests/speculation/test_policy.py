@@ -25,11 +25,22 @@ BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
 @pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("machine", MACHINES)
 def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay):
-    """From a cold start, and with every trial counted."""
+    """From a cold start, and with every trial counted. A rare start misses a gain."""
     cost, chances, noise = MACHINES[machine]
-    simulation = Simulation(cost, noise=noise, delay=delay, seed=delay)
+    starts = [Simulation(cost, noise=noise, delay=delay, seed=delay + 2 * n) for n in range(3)]
     for batch in random.Random(delay).sample(BATCHES, len(BATCHES)):
-        assert simulation.run([batch] * 1000, chances).share_of_best > 0.97, batch
+        outcomes = [each.run([batch] * 1000, chances) for each in starts]
+        assert np.median([each.share_of_best for each in outcomes]) > 0.97, batch
+        assert min(each.fixed_seconds[0] / each.seconds for each in outcomes) > 0.97, batch
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sudden_crowd_is_drafted_for_only_until_that_is_timed(seed):
+    """What one user taught says to draft, and for 64 that takes nearly four plain steps."""
+    cost, chances, noise = MACHINES["steep-cpu"]
+    simulation = Simulation(cost, noise=noise, seed=seed)
+    assert simulation.run([1] * 200, chances).depths[0] < 20
+    assert simulation.run([64] * 8, chances).depths[0] >= 3
 
 
 def small_cpu(batch, context, depth):
@@ -44,10 +55,10 @@ def small_cpu(batch, context, depth):
     [(small_cpu, FAIR, 0.08, 64), (kimi, GOOD, 0.02, 128), (dense_gpu, GOOD, 0.02, 128)],
 )
 def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(cost, chances, noise, tokens):
-    simulation = Simulation(cost, noise=noise)
+    starts = [Simulation(cost, noise=noise, seed=seed) for seed in range(3)]
     for batch in (1, 4, 16, 32, 64):
         seconds = Counter()
-        for _ in range(max(12, 100 // batch)):
+        for simulation in starts * max(12, 100 // batch):
             texts = simulation.texts(batch, chances, tokens)
             for fixed in (None, 0, 1, 2, 3):
                 seconds[fixed] += simulation.burst(texts, fixed)

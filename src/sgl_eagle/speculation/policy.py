@@ -19,6 +19,8 @@ from sgl_eagle.speculation.estimates import Acceptance
 HOLD_ROUNDS = 8
 # The median of three drops the first round's one-off costs.
 TRIAL_ROUNDS = 3
+# A new band's depth is a guess from other loads, so it is kept just long enough to be timed.
+FIRST_ROUNDS = TRIAL_ROUNDS
 # The share of time that trials may lose. A band starts with, and can save up, a few rounds' worth.
 BUDGET = 0.005
 SAVINGS = 1.5
@@ -60,7 +62,7 @@ class AutoPolicy:
 
         `drag` is how much less this batch gains than its rounds do, per draft: see `bursts.py`.
         """
-        if load not in self._credit:
+        if is_new := load not in self._credit:
             self._add(load)
         self._settle_rounds()
         acceptance, cost = self._acceptance[load.context], self._costs.mean(load)
@@ -75,7 +77,7 @@ class AutoPolicy:
             depth = int((upper_bound + optimism * self._costs.std(load, best)).argmax())
         self._last_decision = load, depth
         if depth == best:
-            return depth, HOLD_ROUNDS
+            return depth, FIRST_ROUNDS if is_new else HOLD_ROUNDS
         length = TRIAL_ROUNDS * math.exp(cost[depth] - cost[best])
         loss = 1 - math.exp(speed[depth] - speed[best])
         self._credit[load] -= max(length * loss, LEAST_CHARGE)
