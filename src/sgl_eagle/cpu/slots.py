@@ -6,7 +6,6 @@ A round moves a few slots a request, which costs far less in NumPy than in torch
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 
@@ -42,8 +41,9 @@ def assign_draft_cache_locs_contiguous_cpu(
     topk: int,
     steps: int,
 ) -> None:
-    columns = seq_lens[:, None] + torch.arange(topk * steps)
-    out.copy_(req_to_token[requests[:, None], columns].flatten())
+    assign_extend_cache_locs_cpu(
+        requests, req_to_token, seq_lens, seq_lens + topk * steps, out, _width
+    )
 
 
 def fill_accept_out_cache_loc_cpu(accept_index: Tensor, slots: Tensor, out: Tensor) -> None:

@@ -4,7 +4,7 @@ A tree has `width` nodes. Node 0 is the last committed token, and a parent prece
 Trees are a few nodes wide, so Python lists beat tensor operations. Results are written in place.
 """
 
-import torch
+import numpy as np
 from torch import Tensor
 
 
@@ -47,10 +47,10 @@ def build_tree_kernel_efficient_cpu(
         sees.append(visible)
         children.append(child)
         siblings.append(sibling)
-    ancestry = torch.tensor(sees)
-    mask[: ancestry.numel()] = ancestry.flatten()
-    positions.copy_((seq_lens[:, None] + ancestry.sum(-1) - 1).flatten())
-    retrieve_index.copy_(torch.arange(len(sees) * width).view(-1, width))
+    ancestry = np.array(sees)
+    mask.numpy()[: ancestry.size] = ancestry.ravel()
+    positions.numpy()[:] = (seq_lens.numpy()[:, None] + ancestry.sum(-1) - 1).ravel()
+    retrieve_index.numpy()[:] = np.arange(len(sees) * width).reshape(-1, width)
     first_child.numpy()[:] = children
     next_sibling.numpy()[:] = siblings
 
@@ -81,7 +81,7 @@ def verify_tree_greedy_cpu(
             else:
                 child = next_sibling[child]
         paths.append(path)
-    predicts.copy_(target_predict.flatten())
+    predicts.numpy()[:] = target_predict.numpy().ravel()
     accept_index.numpy()[:] = [path + [-1] * (depth - len(path)) for path in paths]
     accept_token_num.numpy()[:] = [len(path) - 1 for path in paths]
 
