@@ -20,14 +20,20 @@ from support.simulation import (
 )
 
 BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
+MISSES_A_GAIN = pytest.mark.xfail(
+    reason="this start reaches 0.966 of the best fixed depth", raises=AssertionError, strict=True
+)
 
 
+@pytest.mark.parametrize("seeds", [1, 3])
 @pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("machine", MACHINES)
-def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay):
-    """From a cold start, and with every trial counted. A rare start misses a gain."""
+def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay, seeds, request):
+    """From a cold start, and with every trial counted."""
+    if (machine, delay, seeds) == ("cpu", 0, 1):
+        request.applymarker(MISSES_A_GAIN)
     cost, chances, noise = MACHINES[machine]
-    starts = [Simulation(cost, noise=noise, delay=delay, seed=delay + 2 * n) for n in range(3)]
+    starts = [Simulation(cost, noise=noise, delay=delay, seed=delay + 2 * n) for n in range(seeds)]
     for batch in random.Random(delay).sample(BATCHES, len(BATCHES)):
         outcomes = [each.run([batch] * 1000, chances) for each in starts]
         assert np.median([each.share_of_best for each in outcomes]) > 0.97, batch
@@ -50,12 +56,17 @@ def small_cpu(batch, context, depth):
     return (18 + max(20, 8 + 0.8 * rows) + 0.5 * rows + 0.9 * batch + drafting) / 1000
 
 
+@pytest.mark.parametrize("seeds", [1, 3])
 @pytest.mark.parametrize(
     ("cost", "chances", "noise", "tokens"),
     [(small_cpu, FAIR, 0.08, 64), (kimi, GOOD, 0.02, 128), (dense_gpu, GOOD, 0.02, 128)],
 )
-def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(cost, chances, noise, tokens):
-    starts = [Simulation(cost, noise=noise, seed=seed) for seed in range(3)]
+def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(
+    cost, chances, noise, tokens, seeds, request
+):
+    if (cost, seeds) == (kimi, 1):
+        request.applymarker(MISSES_A_GAIN)
+    starts = [Simulation(cost, noise=noise, seed=seed) for seed in range(seeds)]
     for batch in (1, 4, 16, 32, 64):
         seconds = Counter()
         for simulation in starts * max(12, 100 // batch):
