@@ -5,7 +5,7 @@ FROM ${SGLANG_IMAGE}
 # The patched tree belongs to root, and lies outside the volume that would hide it.
 ENV SGL_EAGLE_READONLY_CACHE=/opt/sgl-eagle
 COPY . /tmp/sgl-eagle
-RUN sh /tmp/sgl-eagle/docker/install.sh /tmp/sgl-eagle \
+RUN sh /tmp/sgl-eagle/deploy/install.sh /tmp/sgl-eagle \
     && rm -r /tmp/sgl-eagle \
     && useradd --uid 10001 --gid 0 --home-dir /cache --no-create-home --no-log-init eagle \
     && install -d -o 10001 -g 0 -m 775 /cache /cache/huggingface

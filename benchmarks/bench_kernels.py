@@ -18,8 +18,8 @@ def main() -> int:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
     from sgl_eagle.cli.bench_kernels import run
-    from sgl_eagle.console import say
-    from sgl_eagle.errors import SglEagleError
+    from sgl_eagle.common.console import say
+    from sgl_eagle.common.errors import SglEagleError
 
     try:
         return run(sys.argv[1:])

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import LlamaConfig
 
 from gpu.server import NO_PREFILL_GRAPHS, Server, finish, path_faults, report, serving
-from sgl_eagle.drafter.checkpoint import drafter_config
+from sgl_eagle.checkpoint.writer import drafter_config
 from support import tiny
 
 LLAMA_8B = {

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import sample
-from .kernel import Kernel, Shape
+from .support.kernel import Kernel, Shape
 
 _BLOCK = tl.constexpr(32)
 _EXAMPLE_WIDTH = 4  # the default depth of 3, and the root

@@ -19,8 +19,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .kernel import Kernel, Shape
-from .noise import (
+from .support.kernel import Kernel, Shape
+from .support.noise import (
     gumbel,
     gumbel_reference,
     noise_key,

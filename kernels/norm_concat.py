@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .kernel import Kernel, Shape
+from .support.kernel import Kernel, Shape
 
 MAX_PARTS = 3
 # A row is held in registers.

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .kernel import Kernel, Shape
+from .support.kernel import Kernel, Shape
 
 # A program takes as many of a row's heads as fit in this many elements.
 _TILE = 1024

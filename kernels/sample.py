@@ -26,10 +26,10 @@ import torch
 import triton
 from torch import Tensor
 
-from .kernel import Kernel, Shape
-from .sample_stages import draw_kernel, scan_kernel, settle_kernel
-from .sample_tiles import MAX_VOCABULARY, TILE
-from .sample_torch import check_arguments, sample_reference
+from .support.kernel import Kernel, Shape
+from .support.sample_stages import draw_kernel, scan_kernel, settle_kernel
+from .support.sample_tiles import MAX_VOCABULARY, TILE
+from .support.sample_torch import check_arguments, sample_reference
 
 # Tiles per program of the first two stages, then tiles loaded at once by the second and the third.
 # None depends on the batch, so neither does the order of any sum.

@@ -41,7 +41,7 @@ PATCH = Patch(
             scope="handle_speculative_decoding",
             anchor="algo = None",
             code="""
-                from sgl_eagle.speculation.settings import resolve_speculation
+                from sgl_eagle.runtime.speculation.settings import resolve_speculation
 
                 resolve_speculation(server_args)
             """,
@@ -50,7 +50,7 @@ PATCH = Patch(
             file="srt/speculative/adaptive_spec_params.py",
             scope="_load_adaptive_config",
             anchor="with open(cfg_path) as f: ...",
-            code="from sgl_eagle.speculation.settings import open_adaptive_table",
+            code="from sgl_eagle.runtime.speculation.settings import open_adaptive_table",
         ),
         ReplaceExpression(
             file="srt/speculative/adaptive_spec_params.py",

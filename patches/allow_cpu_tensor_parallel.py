@@ -16,7 +16,7 @@ PATCH = Patch(
             file="srt/distributed/bootstrap.py",
             anchor="_init_cpu_threads_env(...)",
             code="""
-                from sgl_eagle.cpu.ranks import keep_rendezvous_private, share_cores
+                from sgl_eagle.runtime.cpu.ranks import keep_rendezvous_private, share_cores
 
                 share_cores()
                 keep_rendezvous_private(dist_init_method)

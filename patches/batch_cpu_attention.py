@@ -17,7 +17,7 @@ PATCH = Patch(
             scope="create_torch_native_backend",
             code="""
                 if runner.device == "cpu":
-                    from sgl_eagle.cpu.attention import CpuAttention
+                    from sgl_eagle.runtime.cpu.attention import CpuAttention
 
                     return CpuAttention(runner)
             """,
@@ -28,7 +28,7 @@ PATCH = Patch(
             anchor="return self._create_backend(...)",
             code="""
                 if self.draft_model_runner.device == "cpu":
-                    from sgl_eagle.cpu.attention import draft_steps_backend
+                    from sgl_eagle.runtime.cpu.attention import draft_steps_backend
 
                     backend_map["torch_native"] = lambda: draft_steps_backend(self)
             """,
@@ -39,7 +39,7 @@ PATCH = Patch(
             anchor="backend = self._create_backend(...)",
             code="""
                 if self.draft_model_runner.device == "cpu":
-                    from sgl_eagle.cpu.attention import draft_extend_backend
+                    from sgl_eagle.runtime.cpu.attention import draft_extend_backend
 
                     backend_map["torch_native"] = lambda: draft_extend_backend(self)
             """,

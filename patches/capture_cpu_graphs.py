@@ -22,7 +22,7 @@ PATCH = Patch(
             anchor="run_hook(handle_cpu_backends, server_args)",
             code="""
                 if cfg.device == "cpu":
-                    from sgl_eagle.cpu.settings import resolve_cpu_graphs
+                    from sgl_eagle.runtime.cpu.settings import resolve_cpu_graphs
 
                     resolve_cpu_graphs(server_args)
             """,
@@ -37,7 +37,7 @@ PATCH = Patch(
             scope="resolve_decode_backend",
             code="""
                 if cuda_graph_runner.model_runner.device == "cpu":
-                    from sgl_eagle.cpu.graphs.backend import CpuGraphBackend
+                    from sgl_eagle.runtime.cpu.graphs.backend import CpuGraphBackend
 
                     return CpuGraphBackend()
             """,
@@ -105,7 +105,7 @@ PATCH = Patch(
                 from sglang.srt.utils import is_cpu
 
                 if is_cpu():
-                    from sgl_eagle.cpu.graphs.capture import leaf
+                    from sgl_eagle.runtime.cpu.graphs.capture import leaf
 
                     moe_forward_native = leaf(moe_forward_native)
             """,

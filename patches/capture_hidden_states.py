@@ -21,7 +21,7 @@ PATCH = Patch(
             scope="_resolve_capture_only_aux_hidden_state",
             anchor="config.eagle_aux_hidden_state_layer_ids = ...",
             code="""
-                from sgl_eagle.drafter.capture import name_outputs
+                from sgl_eagle.runtime.hidden_states import name_outputs
 
                 name_outputs(config)
             """,
@@ -40,7 +40,7 @@ PATCH = Patch(
             anchor="hidden_state_offset += extend_input_len",
             code="""
                 if req.return_hidden_states is True:
-                    from sgl_eagle.drafter.capture import capture_prefill
+                    from sgl_eagle.runtime.hidden_states import capture_prefill
 
                     capture_prefill(req, logits_output, slice(start, hidden_state_offset), store)
                     return hidden_state_offset

@@ -16,7 +16,7 @@ PATCH = Patch(
             anchor="config.eagle_aux_hidden_state_layer_ids = eagle_config[...]",
             code="""
                 if eagle_config.get("layer_ids_name_outputs"):
-                    from sgl_eagle.drafter.variants import LayerOutputs
+                    from sgl_eagle.runtime.speculation.drafting.variants import LayerOutputs
 
                     config.eagle_aux_hidden_state_layer_ids = LayerOutputs(
                         config.eagle_aux_hidden_state_layer_ids

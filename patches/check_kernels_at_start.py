@@ -15,7 +15,7 @@ PATCH = Patch(
             scope="Scheduler.init_model_worker",
             anchor="self.maybe_init_draft_worker()",
             code="""
-                from sgl_eagle.speculation.self_check import check_kernels
+                from sgl_eagle.runtime.speculation.self_check import check_kernels
 
                 check_kernels(self.model_config, self.draft_worker)
             """,

@@ -21,7 +21,7 @@ PATCH = Patch(
             file="srt/entrypoints/engine.py",
             anchor="resolve_auto_parsers(server_args)",
             code="""
-                from sgl_eagle.reasoning.defaults import resolve_parsers
+                from sgl_eagle.runtime.reasoning.defaults import resolve_parsers
 
                 resolve_parsers(server_args)
             """,
@@ -31,7 +31,7 @@ PATCH = Patch(
             scope="resolve_auto_parsers",
             anchor="if chat_template_arg is None: ...",
             code="""
-                from sgl_eagle.reasoning.defaults import correct_parsers, template_in_use
+                from sgl_eagle.runtime.reasoning.defaults import correct_parsers, template_in_use
 
                 template = template_in_use(cfg, template)
             """,

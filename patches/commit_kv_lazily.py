@@ -12,7 +12,7 @@ PATCH = Patch(
             scope="MHATokenToKVPool._create_buffers_normal._zeros",
             code="""
                 if self.device == "cpu":
-                    from sgl_eagle.cpu.memory import lazy_zeros
+                    from sgl_eagle.runtime.cpu.memory import lazy_zeros
 
                     return lazy_zeros(shape, self.store_dtype)
             """,

@@ -48,7 +48,7 @@ PATCH = Patch(
             file=STREAMER,
             anchor="populate_spec_info(...)",
             code="""
-                from sgl_eagle.speculation.metrics import correct_proposed_drafts
+                from sgl_eagle.runtime.speculation.metrics import correct_proposed_drafts
 
                 correct_proposed_drafts(stats, req.spec_num_proposed_drafts)
             """,
@@ -64,7 +64,7 @@ PATCH = Patch(
             file="srt/managers/tokenizer_manager.py",
             anchor="populate_spec_info(...)",
             code="""
-                from sgl_eagle.speculation.metrics import correct_proposed_drafts
+                from sgl_eagle.runtime.speculation.metrics import correct_proposed_drafts
 
                 correct_proposed_drafts(meta_info, row("spec_num_proposed_drafts"))
             """,
@@ -72,7 +72,7 @@ PATCH = Patch(
             "1",
             anchor='meta_info["spec_verify_ct"] = recv_obj.spec_verify_ct[i]',
             code="""
-                from sgl_eagle.speculation.metrics import correct_proposed_drafts
+                from sgl_eagle.runtime.speculation.metrics import correct_proposed_drafts
 
                 correct_proposed_drafts(meta_info, recv_obj.spec_num_proposed_drafts[i])
             """,

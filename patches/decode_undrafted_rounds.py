@@ -17,7 +17,7 @@ PATCH = Patch(
             scope="DecodeCudaGraphRunner.__init__",
             anchor="self.capture_forward_mode = ForwardMode.TARGET_VERIFY",
             code="""
-                from sgl_eagle.speculation.undrafted import capture_as_decode
+                from sgl_eagle.runtime.speculation.undrafted import capture_as_decode
 
                 capture_as_decode(self)
             """,
@@ -42,7 +42,7 @@ PATCH = Patch(
             scope="FutureMap.resolve_seq_lens_cpu",
             anchor="if not self.needs_cpu_seq_lens: ...",
             code="""
-                from sgl_eagle.speculation.undrafted import fill_known_lengths
+                from sgl_eagle.runtime.speculation.undrafted import fill_known_lengths
 
                 if fill_known_lengths(batch):
                     return

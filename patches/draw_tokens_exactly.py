@@ -21,7 +21,7 @@ _BEFORE_1 = (
         scope="eagle_sample",
         anchor="target_predict = None",
         code="""
-            from sgl_eagle.speculation.sampling import draw_verify_tokens
+            from sgl_eagle.runtime.speculation.sampling import draw_verify_tokens
 
             drawn = draw_verify_tokens(
                 verify_input, logits_output, next_token_logits, None, sampling_info
@@ -47,7 +47,7 @@ _BEFORE_1 = (
         versions="<1",
         file=BATCH,
         scope="SamplingBatchInfo.from_schedule_batch",
-        code="from sgl_eagle.speculation.sampling import draws_exactly",
+        code="from sgl_eagle.runtime.speculation.sampling import draws_exactly",
     ),
     ReplaceExpression(
         versions="<1",
@@ -62,7 +62,7 @@ _BEFORE_1 = (
         anchor="recv_reqs = self._pull_raw_reqs()",
         code="""
             if recv_reqs and not get_exec().deterministic.enable_deterministic_inference:
-                from sgl_eagle.adapter import give_fresh_seeds
+                from sgl_eagle.runtime.adapter import give_fresh_seeds
 
                 give_fresh_seeds(recv_reqs)
         """,
@@ -81,7 +81,7 @@ PATCH = Patch(
             scope="_tree_accept",
             anchor="sharded_predict = None",
             code="""
-                from sgl_eagle.speculation.sampling import accept_drafts, draw_verify_tokens
+                from sgl_eagle.runtime.speculation.sampling import accept_drafts, draw_verify_tokens
 
                 sharded_predict = draw_verify_tokens(
                     verify_input, logits_output, next_token_logits, vocab_shard, sampling_info
@@ -99,7 +99,7 @@ PATCH = Patch(
             scope="create_sampler",
             anchor="return Sampler()",
             code="""
-                from sgl_eagle.speculation.sampling import ExactSampler
+                from sgl_eagle.runtime.speculation.sampling import ExactSampler
 
                 return ExactSampler()
             """,
@@ -110,7 +110,7 @@ PATCH = Patch(
             scope="_any_row_with_seed",
             anchor="if not (has_seed & (top_ks > 1)).any(): ...",
             code="""
-                from sgl_eagle.speculation.sampling import batch_needs_seeds
+                from sgl_eagle.runtime.speculation.sampling import batch_needs_seeds
 
                 if batch_needs_seeds(top_ks):
                     return True
@@ -121,7 +121,7 @@ PATCH = Patch(
             versions=">=1",
             file="srt/managers/scheduler.py",
             scope="Scheduler._handle_generate_request",
-            code="from sgl_eagle.speculation.sampling import draws_exactly",
+            code="from sgl_eagle.runtime.speculation.sampling import draws_exactly",
         ),
         ReplaceExpression(
             versions=">=1",

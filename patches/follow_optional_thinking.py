@@ -29,7 +29,7 @@ PATCH = Patch(
         ).before("1", file="srt/managers/schedule_batch.py"),
         Prepend(
             file=RESULTS,
-            code="from sgl_eagle.reasoning.scheduling import count_reasoning, opening_tag",
+            code="from sgl_eagle.runtime.reasoning.scheduling import count_reasoning, opening_tag",
         ),
         InsertBefore(
             file=RESULTS,
@@ -45,7 +45,7 @@ PATCH = Patch(
             scope="GrammarManager._apply_request_reasoning_config",
             anchor="thinking_budget = ...",
             code="""
-                from sgl_eagle.reasoning.scheduling import let_grammar_start_at_once
+                from sgl_eagle.runtime.reasoning.scheduling import let_grammar_start_at_once
 
                 let_grammar_start_at_once(req, self.grammar_backend.grammar_backend)
             """,

@@ -13,7 +13,7 @@ PATCH = Patch(
             anchor='mp.set_start_method("spawn", force=True)',
             code="""
                 if cfg.device == "cpu":
-                    from sgl_eagle.cpu.ranks import fork_if_safe
+                    from sgl_eagle.runtime.cpu.ranks import fork_if_safe
 
                     fork_if_safe(cfg.dp_size)
             """,

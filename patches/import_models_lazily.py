@@ -14,7 +14,7 @@ PATCH = Patch(
                 from sglang.srt.utils import is_cpu
 
                 if is_cpu():
-                    from sgl_eagle.cpu.models import LazyModels
+                    from sgl_eagle.runtime.cpu.models import LazyModels
 
                     ModelRegistry = _ModelRegistry(LazyModels(), _default_models_loaded=False)
                 else:

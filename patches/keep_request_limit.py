@@ -10,7 +10,7 @@ PATCH = Patch(
         Prepend(
             file="srt/arg_groups/speculative_hook.py",
             scope="_handle_eagle_family",
-            code="from sgl_eagle.speculation.settings import needs_request_limit",
+            code="from sgl_eagle.runtime.speculation.settings import needs_request_limit",
         ),
         ReplaceExpression(
             file="srt/arg_groups/speculative_hook.py",

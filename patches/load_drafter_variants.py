@@ -8,7 +8,7 @@ from sgl_eagle.patching import Append, InsertAfter, Patch, Prepend
 LLAMA = "srt/models/llama_eagle3.py"
 MLA = "srt/models/kimi_k25_eagle3.py"
 RENAME = """
-    from sgl_eagle.drafter.variants import renamed
+    from sgl_eagle.runtime.speculation.drafting.variants import renamed
 
     weights = renamed(weights, self.config)
 """
@@ -26,7 +26,7 @@ PATCH = Patch(
             code="""
                 self.norm_before_residual = getattr(config, "norm_before_residual", False)
                 if getattr(config, "qk_norm", False):
-                    from sgl_eagle.drafter.variants import add_qk_norm
+                    from sgl_eagle.runtime.speculation.drafting.variants import add_qk_norm
 
                     add_qk_norm(self.self_attn, config.rms_norm_eps)
             """,

@@ -12,8 +12,8 @@ PATCH = Patch(
             scope="ModelRunner._prepare_loaded_model",
             code="""
                 if self.device == "cpu":
-                    from sgl_eagle.cpu.layers import use_kernels
-                    from sgl_eagle.cpu.linear import pack_linear_layers
+                    from sgl_eagle.runtime.cpu.layers import use_kernels
+                    from sgl_eagle.runtime.cpu.linear import pack_linear_layers
 
                     use_kernels(self.model)
                     pack_linear_layers(self.model, self.is_draft_worker)
@@ -25,7 +25,7 @@ PATCH = Patch(
             anchor="lhs = hidden_states.to(lm_head.weight.dtype)",
             code="""
                 if hidden_states.is_cpu:
-                    from sgl_eagle.cpu.linear import head_logits
+                    from sgl_eagle.runtime.cpu.linear import head_logits
 
                     stored = getattr(self, "head_dtype", torch.float32)
                     return head_logits(hidden_states, lm_head, stored)
@@ -39,7 +39,7 @@ PATCH = Patch(
                 from sglang.srt.utils import is_cpu
 
                 if is_cpu():
-                    from sgl_eagle.cpu.layers import argmax
+                    from sgl_eagle.runtime.cpu.layers import argmax
 
                     return argmax(logits)
             """,
@@ -50,7 +50,7 @@ PATCH = Patch(
             anchor="_set_kv_buffer_impl(...)",
             code="""
                 if self.device == "cpu":
-                    from sgl_eagle.cpu.layers import store_kv
+                    from sgl_eagle.runtime.cpu.layers import store_kv
 
                     if store_kv(cache_k, cache_v, k_cache, v_cache, loc):
                         return

@@ -13,7 +13,7 @@ PATCH = Patch(
             scope="TokenizerManager._validate_one_request",
             code="""
                 if not is_multimodal and not getattr(obj, "input_embeds", None):
-                    from sgl_eagle.admission import check_prompt
+                    from sgl_eagle.runtime.admission import check_prompt
 
                     if input_ids or not getattr(obj, "session_params", None):
                         check_prompt(input_ids, self.model_config.token_id_vocab_size)

@@ -8,19 +8,21 @@ PATCH = Patch(
     upstream="not submitted",
     edits=(
         SwapImport(
-            file="srt/mem_cache/allocation.py", module="sgl_kernel", to="sgl_eagle.cpu.slots"
+            file="srt/mem_cache/allocation.py",
+            module="sgl_kernel",
+            to="sgl_eagle.runtime.cpu.slots",
         ),
         SwapImport(
             file="kernels/ops/speculative/cache_locs.py",
             module="sgl_kernel",
-            to="sgl_eagle.cpu.slots",
+            to="sgl_eagle.runtime.cpu.slots",
         ),
         ReplaceStatement(
             file="kernels/ops/speculative/eagle.py",
             anchor="from sgl_kernel import fill_accept_out_cache_loc_cpu, fill_bonus_tokens_cpu",
             code="""
-                from sgl_eagle.cpu.slots import fill_accept_out_cache_loc_cpu
-                from sgl_eagle.cpu.tree import fill_bonus_tokens_cpu
+                from sgl_eagle.runtime.cpu.slots import fill_accept_out_cache_loc_cpu
+                from sgl_eagle.runtime.cpu.tree import fill_bonus_tokens_cpu
             """,
         ),
         ReplaceStatement(
@@ -31,7 +33,7 @@ PATCH = Patch(
                 )
             """,
             code="""
-                from sgl_eagle.cpu.tree import (
+                from sgl_eagle.runtime.cpu.tree import (
                     build_tree_kernel_efficient_cpu as sgl_build_tree_kernel_efficient_cpu,
                 )
             """,
@@ -40,7 +42,7 @@ PATCH = Patch(
             file="kernels/ops/speculative/spec_tree.py",
             anchor="from sgl_kernel import verify_tree_greedy_cpu as sgl_verify_tree_greedy_cpu",
             code=(
-                "from sgl_eagle.cpu.tree import "
+                "from sgl_eagle.runtime.cpu.tree import "
                 "verify_tree_greedy_cpu as sgl_verify_tree_greedy_cpu"
             ),
         ),

@@ -14,7 +14,7 @@ PATCH = Patch(
             file=REPORTER,
             anchor="self.current_scheduler_metrics_enabled = ...",
             code="""
-                from sgl_eagle.speculation.metrics import Acceptance
+                from sgl_eagle.runtime.speculation.metrics import Acceptance
 
                 self.acceptance = Acceptance(self)
             """,

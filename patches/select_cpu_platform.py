@@ -29,7 +29,7 @@ PATCH = Patch(
             anchor="run_hook(handle_missing_default_values, server_args)",
             code="""
                 if cfg.device == "cpu":
-                    from sgl_eagle.cpu.settings import resolve_cpu_settings
+                    from sgl_eagle.runtime.cpu.settings import resolve_cpu_settings
 
                     resolve_cpu_settings(server_args)
             """,

@@ -25,7 +25,7 @@ PATCH = Patch(
             anchor="return EAGLEWorkerV2",
             code="""
                 if cfg.eagle_worker == "sgl-eagle":
-                    from sgl_eagle.speculation.worker import EagleWorker
+                    from sgl_eagle.runtime.speculation.worker import EagleWorker
 
                     return EagleWorker
             """,

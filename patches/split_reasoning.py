@@ -29,7 +29,7 @@ PATCH = Patch(
             file=CHAT,
             scope="OpenAIServingChat.__init__",
             code="""
-                from sgl_eagle.reasoning.serving import Reasoning
+                from sgl_eagle.runtime.reasoning.serving import Reasoning
 
                 self._reasoning = Reasoning(self)
             """,
@@ -60,7 +60,7 @@ PATCH = Patch(
             file="srt/parser/reasoning_parser.py",
             scope="ReasoningParser.__init__",
             code="""
-                from sgl_eagle.reasoning.detector import adopt
+                from sgl_eagle.runtime.reasoning.detector import adopt
 
                 self.detector = adopt(model_type.lower(), self.detector, request)
             """,

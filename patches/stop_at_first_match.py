@@ -15,7 +15,7 @@ PATCH = Patch(
                 if new_accepted_len > 1 and (
                     self.sampling_params.stop_strs or self.sampling_params.stop_regex_strs
                 ):
-                    from sgl_eagle.speculation.stopping import finish_token_by_token
+                    from sgl_eagle.runtime.speculation.stopping import finish_token_by_token
 
                     return finish_token_by_token(self, new_accepted_len)
             """,

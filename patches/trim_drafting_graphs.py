@@ -8,7 +8,7 @@ from sgl_eagle.patching import InsertAfter, Patch
 
 def _trim(file: str, scope: str, anchor: str) -> InsertAfter:
     code = """
-        from sgl_eagle.speculation.settings import trim_graph_sizes
+        from sgl_eagle.runtime.speculation.settings import trim_graph_sizes
 
         self.capture_bs = trim_graph_sizes(self.capture_bs)
     """

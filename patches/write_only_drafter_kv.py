@@ -16,7 +16,7 @@ SKIP_FINAL_NORM = f"""
 """
 FUSE = f"""
     if {ASKED} and input_embeds is None:
-        from sgl_eagle.speculation.fused_kv import write_kv
+        from sgl_eagle.runtime.speculation.drafting.fused_kv import write_kv
 
         if (state := write_kv(self, input_ids, positions, forward_batch)) is not None:
             return state, [state]
@@ -43,7 +43,7 @@ PATCH = Patch(
             anchor="hidden_states = self.self_attn(...)",
             code=f"""
                 if {ASKED}:
-                    from sgl_eagle.speculation.kv_only import store_kv
+                    from sgl_eagle.runtime.speculation.drafting.kv_only import store_kv
 
                     store_kv(self.self_attn, positions, hidden_states, forward_batch)
                     return state, None
@@ -55,7 +55,7 @@ PATCH = Patch(
             anchor="attn_out = self.self_attn(...)",
             code=f"""
                 if {ASKED}:
-                    from sgl_eagle.speculation.kv_only import store_latent
+                    from sgl_eagle.runtime.speculation.drafting.kv_only import store_latent
 
                     store_latent(self.self_attn, positions, attn_input, forward_batch)
                     return residual, None
@@ -74,7 +74,7 @@ PATCH = Patch(
             scope="LogitsProcessor.forward",
             code="""
                 if getattr(getattr(logits_metadata, "spec_info", None), "kv_only", False):
-                    from sgl_eagle.speculation.kv_only import no_draft
+                    from sgl_eagle.runtime.speculation.drafting.kv_only import no_draft
 
                     return no_draft(hidden_states)
             """,

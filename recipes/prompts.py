@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle.drafter.corpus import read_header, read_samples
+from sgl_eagle.datagen.corpus import read_header, read_samples
 
 TEMPLATES = Path(__file__).with_suffix(".toml")
 PASSAGES = 200

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from sgl_eagle.bench.arms import started_arms
-from sgl_eagle.bench.results import Cell, Results
-from sgl_eagle.bench.schedule import make_groups, shifts
+from sgl_eagle.bench.sweep.arms import started_arms
+from sgl_eagle.bench.sweep.results import Cell, Results
+from sgl_eagle.bench.sweep.schedule import make_groups, shifts
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from sgl_eagle.check.evidence import (
     read_stream,
     read_whole,
 )
-from sgl_eagle.errors import UsageError
+from sgl_eagle.common.errors import UsageError
 
 BASE = {"id": "base", "owned_by": "vllm", "parent": None, "max_model_len": 4096}
 OTHER = {"id": "other", "owned_by": "a gateway"}

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_eagle.bench import kernel_builds, kernel_times
-from sgl_eagle.kernels import accept, offline, sample
-from sgl_eagle.kernels.agreement import find_fault
-from sgl_eagle.kernels.catalog import KERNELS
-from sgl_eagle.kernels.noise import gumbel, noise_key, splitmix, uniform
+from sgl_eagle.bench.kernels import builds, times
+from sgl_eagle.kernels import accept, sample
+from sgl_eagle.kernels.support import offline
+from sgl_eagle.kernels.support.agreement import find_fault
+from sgl_eagle.kernels.support.catalog import KERNELS
+from sgl_eagle.kernels.support.noise import gumbel, noise_key, splitmix, uniform
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BY_NAME = {kernel.name: kernel for kernel in KERNELS}
@@ -60,15 +61,15 @@ def check(name: str, shape) -> str | None:
     return find_fault(BY_NAME[name], shape, torch.device(DEVICE))
 
 
-def time_with_no_clock(name: str, shape) -> kernel_times.Timing:
+def time_with_no_clock(name: str, shape) -> times.Timing:
     """The benchmark's calls, each run once and given its number as its time."""
     results = []
 
     def clock(call):
         results.append(call())
-        return kernel_times.Seconds(len(results), len(results))
+        return times.Seconds(len(results), len(results))
 
-    return kernel_times.time_kernel(BY_NAME[name], shape, 2, torch.device(DEVICE), clock)
+    return times.time_kernel(BY_NAME[name], shape, 2, torch.device(DEVICE), clock)
 
 
 @triton.jit
@@ -89,12 +90,12 @@ def faults_of_a_bad_kernel(which: str, shape) -> list[str]:
         launch=lambda logits, *_: function[(1,)](logits, num_warps=1),
         hard_cases=lambda *_: (),
     )
-    with mock.patch.object(kernel_builds, "SHARED_LIMITS", [120]):
-        return kernel_builds.build([bad], [shape], [1]).faults
+    with mock.patch.object(builds, "SHARED_LIMITS", [120]):
+        return builds.build([bad], [shape], [1]).faults
 
 
-def build_all(shapes) -> kernel_builds.Builds:
-    return kernel_builds.build(KERNELS, shapes, [1, 3, 256])
+def build_all(shapes) -> builds.Builds:
+    return builds.build(KERNELS, shapes, [1, 3, 256])
 
 
 @triton.jit

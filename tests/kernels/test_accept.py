@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from sgl_eagle.cpu.tree import verify_tree_greedy_cpu
 from sgl_eagle.kernels.accept import accept_reference
-from sgl_eagle.kernels.catalog import SHAPES
+from sgl_eagle.kernels.support.catalog import SHAPES
+from sgl_eagle.runtime.cpu.tree import verify_tree_greedy_cpu
 
 
 def random_trees(rng, requests, width, depth):

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from sgl_eagle.kernels.agreement import find_fault
-from sgl_eagle.kernels.catalog import KERNELS, SHAPES
-from sgl_eagle.kernels.kernel import Kernel, Shape
+from sgl_eagle.kernels.support.agreement import find_fault
+from sgl_eagle.kernels.support.catalog import KERNELS, SHAPES
+from sgl_eagle.kernels.support.kernel import Kernel, Shape
 
 ODD = Shape("odd", 2051, 1033, hidden=72, kv_heads=3, head_dim=24, dtype=torch.float16)
 CPU = torch.device("cpu")

@@ -12,14 +12,14 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from sgl_eagle.bench.kernel_builds import Builds, Call
-from sgl_eagle.bench.kernel_times import Seconds, Times, Timing
-from sgl_eagle.bench.stock_kernels import STOCK
+from sgl_eagle.bench.kernels.builds import Builds, Call
+from sgl_eagle.bench.kernels.stock import STOCK
+from sgl_eagle.bench.kernels.times import Seconds, Times, Timing
 from sgl_eagle.cli.main import main
 from sgl_eagle.kernels.accept import VERIFY
-from sgl_eagle.kernels.catalog import KERNELS, SHAPES
-from sgl_eagle.kernels.kernel import Shape
-from sgl_eagle.kernels.offline import Binary
+from sgl_eagle.kernels.support.catalog import KERNELS, SHAPES
+from sgl_eagle.kernels.support.kernel import Shape
+from sgl_eagle.kernels.support.offline import Binary
 from support.servers import at_once
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/bench_kernels.py"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sgl_eagle.kernels.draft_pick import KERNEL, draft_pick_reference, sampling_table
-from sgl_eagle.kernels.kernel import Shape
 from sgl_eagle.kernels.sample import sample_reference
+from sgl_eagle.kernels.support.kernel import Shape
 
 ALL = 1 << 30
 # Temperature, top-k, top-p and min-p. SGLang keeps a greedy request as the first.

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from sgl_eagle.kernels.noise import (
+from sgl_eagle.kernels.support.noise import (
     gumbel_reference,
     noise_key_reference,
     splitmix_reference,

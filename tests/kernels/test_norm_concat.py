@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from sgl_eagle.kernels.kernel import Shape
 from sgl_eagle.kernels.norm_concat import KERNEL, norm_concat_reference
+from sgl_eagle.kernels.support.kernel import Shape
 
 # The interpreter cuts off a bfloat16's last bit where a GPU rounds it.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

@@ -10,9 +10,9 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from sgl_eagle.kernels.noise import gumbel_reference, noise_key_reference, uniform_reference
 from sgl_eagle.kernels.sample import example_logits, sample, sample_reference
-from sgl_eagle.kernels.sample_torch import draw_by_sorting
+from sgl_eagle.kernels.support.noise import gumbel_reference, noise_key_reference, uniform_reference
+from sgl_eagle.kernels.support.sample_torch import draw_by_sorting
 
 ALL = 1 << 30
 INF, NAN = math.inf, math.nan

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Gpu, Hardware, _free_memory
 from sgl_eagle.launch.options import DEFAULT_MODEL, parse_options
 from sgl_eagle.launch.plan import make_plan

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import pytest
 
-from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.common.masking import hide_secrets
 from sgl_eagle.launch.hardware import Gpu, Hardware, Link
+from sgl_eagle.launch.model_specs import Traits, read_traits
 from sgl_eagle.launch.nodes import named_node, node_name
 from sgl_eagle.launch.options import given, parse_options
 from sgl_eagle.launch.plan import make_plan
 from sgl_eagle.launch.profiles import BACKEND_FLAGS, LAYOUT, LAYOUT_FLAGS, RULES
-from sgl_eagle.launch.traits import Traits, read_traits
 from sgl_eagle.launch.tuning import tune
-from sgl_eagle.masking import hide_secrets
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 from support.large_models import CONFIGS, KNOWN_LINE, write_configs

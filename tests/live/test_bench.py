@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from sgl_eagle.bench.results import load
-from sgl_eagle.bench.schedule import key_of
+from sgl_eagle.bench.sweep.results import load
+from sgl_eagle.bench.sweep.schedule import key_of
 from support.reference import Reference
 from support.servers import COMMAND, environment, serve, sgl_eagle, survivors
 

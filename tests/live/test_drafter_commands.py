@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sgl_eagle import client
 from sgl_eagle.cli.main import main
-from sgl_eagle.drafter.collector import DOUBTS_BEFORE_TRIAL
-from sgl_eagle.drafter.corpus import read_header, read_samples
-from sgl_eagle.drafter.network import Drafter
-from sgl_eagle.drafter.states import read_entries, read_manifest
+from sgl_eagle.client import http as client
+from sgl_eagle.datagen.corpus import read_header, read_samples
+from sgl_eagle.datagen.generation_loop import DOUBTS_BEFORE_TRIAL
+from sgl_eagle.datagen.states import read_entries, read_manifest
+from sgl_eagle.train.model.network import Drafter
 from support import thinker
 from support.gateway import gateway
 from support.reference import Reference

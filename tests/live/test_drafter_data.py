@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from sgl_eagle.drafter.corpus import CorpusWriter, Sample, read_samples
-from sgl_eagle.drafter.states import read_entries, read_manifest
+from sgl_eagle.common.models import Model
+from sgl_eagle.datagen.corpus import CorpusWriter, Sample, read_samples
+from sgl_eagle.datagen.states import read_entries, read_manifest
 from sgl_eagle.launch.options import DEFAULT_MODEL
-from sgl_eagle.models import Model
 from support import tiny
 from support.reference import Reference
 from support.servers import sgl_eagle

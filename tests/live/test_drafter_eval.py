@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from sgl_eagle.drafter.corpus import read_samples
-from sgl_eagle.drafter.states import read_entries
+from sgl_eagle.datagen.corpus import read_samples
+from sgl_eagle.datagen.states import read_entries
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from support import training
 from support.servers import launch, serve, sgl_eagle

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sgl_eagle.drafter.assembly import load_drafter
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
+from sgl_eagle.train.model.draft_model import load_drafter
 from support import layouts, tiny, training
 from support.layout_cases import CASES, Case
 from support.layouts import IDS, OUTPUTS, PRODUCERS

@@ -15,8 +15,8 @@ import pytest
 import scipy.stats
 import torch
 
+from sgl_eagle.common.models import Model
 from sgl_eagle.launch.options import DEFAULT_MODEL
-from sgl_eagle.models import Model
 from support.reference import Reference
 from support.servers import LOOPBACK, OVERLAP, accepted, at_once, serve, sgl_eagle
 
@@ -352,7 +352,7 @@ def test_acceptance_figures_are_current_after_one_short_request(chain, prompts):
 def test_the_accept_length_benchmark_counts_the_servers_rounds(chain, prompts, tmp_path):
     file = tmp_path / "prompts.txt"
     file.write_text("\n".join(QUESTIONS[:2]))
-    script = Path(__file__).parents[2] / "benchmarks/accept_length.py"
+    script = Path(__file__).parents[2] / "benchmarks/scripts/accept_length.py"
     command = [sys.executable, script, chain.url, file, "--max-tokens=12"]
     printed = subprocess.check_output(command, text=True).split()[1]
     rounds = sum(reply["meta_info"]["spec_verify_ct"] for reply in chain.generate(prompts[:2], 12))

@@ -9,10 +9,10 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from sgl_eagle.client import Client
-from sgl_eagle.drafter.author import Author
-from sgl_eagle.drafter.settings import GenerateSettings
-from sgl_eagle.drafter.template import Template
+from sgl_eagle.client.http import Client
+from sgl_eagle.datagen.chat_template import Template
+from sgl_eagle.datagen.generation_client import Author
+from sgl_eagle.datagen.settings import GenerateSettings
 from support import thinker
 from support.servers import COMMAND, launch, serve, sgl_eagle
 from support.templates import TEMPLATES

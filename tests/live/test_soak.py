@@ -9,7 +9,7 @@ import pytest
 
 from support.servers import GRAPHS, OVERLAP, environment
 
-SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
+SOAK = Path(__file__).parents[2] / "benchmarks/scripts/soak.py"
 ENV = environment({"OMP_NUM_THREADS": "1"})  # Tiny GEMMs gain nothing from a second thread.
 
 

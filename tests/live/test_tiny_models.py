@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sgl_eagle.kernels.catalog import KERNELS
+from sgl_eagle.kernels.support.catalog import KERNELS
 from sgl_eagle.launch.preflight import free_port
 from support import tiny
 from support.reference import Reference

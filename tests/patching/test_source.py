@@ -9,7 +9,7 @@ from importlib import machinery
 
 import pytest
 
-from sgl_eagle.errors import UsageError
+from sgl_eagle.common.errors import UsageError
 from sgl_eagle.patching import releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.source import find_source

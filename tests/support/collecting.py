@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from sgl_eagle.drafter.author import Written
-from sgl_eagle.drafter.collector import Collector
-from sgl_eagle.drafter.corpus import CorpusWriter, Sample
-from sgl_eagle.drafter.generate import Backlog
+from sgl_eagle.datagen.corpus import CorpusWriter, Sample
+from sgl_eagle.datagen.generate import Backlog
+from sgl_eagle.datagen.generation_client import Written
+from sgl_eagle.datagen.generation_loop import Collector
 
 
 class Scripted:

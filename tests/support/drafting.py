@@ -15,9 +15,9 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import prepare_server_args
 
-from sgl_eagle.cpu import linear
 from sgl_eagle.kernels import draft_pick, norm_concat, rope_store
-from sgl_eagle.speculation.worker import EagleWorker
+from sgl_eagle.runtime.cpu import linear
+from sgl_eagle.runtime.speculation.worker import EagleWorker
 
 
 def record(file):

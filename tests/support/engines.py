@@ -15,7 +15,7 @@ from sglang.srt.models.kimi_k25_eagle3 import Eagle3DeepseekV2ForCausalLM
 from sglang.srt.models.llama_eagle3 import LlamaForCausalLMEagle3
 from sglang.srt.server_args import prepare_server_args
 
-import sgl_eagle.speculation.worker  # noqa: F401
+import sgl_eagle.runtime.speculation.worker  # noqa: F401
 
 
 def record(drafter, file):

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sgl_eagle.speculation.bursts import Bursts
-from sgl_eagle.speculation.depths import Schedule
-from sgl_eagle.speculation.policy import AutoPolicy
+from sgl_eagle.runtime.speculation.policy.auto import AutoPolicy
+from sgl_eagle.runtime.speculation.policy.bursts import Bursts
+from sgl_eagle.runtime.speculation.policy.depths import Schedule
 
 GOOD = [0.75, 0.7, 0.65, 0.6, 0.6, 0.6, 0.6]
 FAIR = [0.48, 0.45, 0.45]

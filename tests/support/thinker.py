@@ -20,9 +20,9 @@ from tokenizers.trainers import BpeTrainer
 from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from sgl_eagle.drafter.checkpoint import drafter_config
-from sgl_eagle.drafter.drafts import Drafts
-from sgl_eagle.drafter.network import Drafter
+from sgl_eagle.checkpoint.writer import drafter_config
+from sgl_eagle.train.data.draft_mask import Drafts
+from sgl_eagle.train.model.network import Drafter
 
 TEMPLATE = """
 {%- if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools[0].function.name }}<|im_end|>

@@ -19,8 +19,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from sgl_eagle.drafter.checkpoint import drafter_config
-from sgl_eagle.drafter.network import Drafter
+from sgl_eagle.checkpoint.writer import drafter_config
+from sgl_eagle.train.model.network import Drafter
 
 VOCABULARY = 320
 HIDDEN = 64

@@ -10,8 +10,8 @@ import torch
 from transformers import LlamaConfig
 
 from sgl_eagle.cli.main import main
-from sgl_eagle.drafter.corpus import Sample
-from sgl_eagle.drafter.states import StatesWriter
+from sgl_eagle.datagen.corpus import Sample
+from sgl_eagle.datagen.states import StatesWriter
 from support import tiny
 from support.layouts import DEPTH, OUTPUTS
 from support.reference import Reference
@@ -51,7 +51,7 @@ def status(*arguments):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with (
-        mock.patch("sgl_eagle.drafter.train._reuse_freed_memory"),
+        mock.patch("sgl_eagle.train.run._reuse_freed_memory"),
         mock.patch("torch.cuda.is_available", return_value=False),
     ):
         try:

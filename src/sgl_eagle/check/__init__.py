@@ -3,7 +3,7 @@
 from sgl_eagle.check.judge import judge, judge_error
 from sgl_eagle.check.probe import Settings, probe
 from sgl_eagle.check.report import Report
-from sgl_eagle.client import RequestError, server_root
+from sgl_eagle.client.http import RequestError, server_root
 
 __all__ = ["Report", "Settings", "check_server"]
 

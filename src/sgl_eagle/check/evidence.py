@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sgl_eagle.errors import UsageError
+from sgl_eagle.common.errors import UsageError
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name and SGLang's
 ENGINES = ("sglang", "vllm", "llamacpp")  # as each names itself in /v1/models

@@ -3,7 +3,7 @@
 from sgl_eagle.check.evidence import OUT_OF_TIME, REASONING_FIELDS, Evidence, Exchange, Reply
 from sgl_eagle.check.report import Finding, Report
 from sgl_eagle.check.tags import opens_thinking, parser_for, tags_in, unbalanced
-from sgl_eagle.client import RequestError
+from sgl_eagle.client.http import RequestError
 
 _SEE_LOG = "Read the server's log, and check again once it is ready."
 _FIX_STREAMING = (

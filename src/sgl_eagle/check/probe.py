@@ -23,7 +23,7 @@ from sgl_eagle.check.evidence import (
     read_stream,
     read_whole,
 )
-from sgl_eagle.client import Client, RequestError, for_each
+from sgl_eagle.client.http import Client, RequestError, for_each
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from sgl_eagle.reasoning.tags import FORMATS, HARMONY_PARSER
+from sgl_eagle.common.think_tags import FORMATS, HARMONY_PARSER
 
 PAIRS = [(each.opening, each.closing) for each in FORMATS if each.parser != HARMONY_PARSER]
 # gpt-oss frames its channels with special tokens. Where the server skips those, the channels' names

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle.bench import servers
-from sgl_eagle.bench.arms import running_arms, started_arms
-from sgl_eagle.bench.machine import describe_machine
-from sgl_eagle.bench.results import (
+from sgl_eagle.bench.sweep import servers
+from sgl_eagle.bench.sweep.arms import running_arms, started_arms
+from sgl_eagle.bench.sweep.machine import describe_machine
+from sgl_eagle.bench.sweep.results import (
     FILE,
     PromptSet,
     Results,
@@ -20,18 +20,18 @@ from sgl_eagle.bench.results import (
     check_folder,
     load,
 )
-from sgl_eagle.bench.schedule import make_groups
-from sgl_eagle.bench.sweep import Sweep
-from sgl_eagle.bench.workload import Workload, choose_prompts
+from sgl_eagle.bench.sweep.runner import Sweep
+from sgl_eagle.bench.sweep.schedule import make_groups
+from sgl_eagle.bench.sweep.workload import Workload, choose_prompts
 from sgl_eagle.cli import bench_kernels
 from sgl_eagle.cli.values import comma_list, number
-from sgl_eagle.console import say
-from sgl_eagle.drafter.formats import exclusive
-from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.client.prompts import open_text
+from sgl_eagle.common.console import say
+from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.common.formats import exclusive
+from sgl_eagle.common.masking import hide_secrets
 from sgl_eagle.launch.hardware import detect_hardware
 from sgl_eagle.launch.options import DEFAULT_MODEL, parse_options
-from sgl_eagle.masking import hide_secrets
-from sgl_eagle.prompts import open_text
 
 DEFAULT_ARMS = ["off", "on", "auto"]
 DEFAULT_CONCURRENCY = [1, 4, 16, 32]
@@ -197,7 +197,7 @@ def _sweep(argv: Sequence[str]) -> int:
 
 
 def _report(results: Results, folder: Path, as_json: bool) -> None:
-    from sgl_eagle.bench.report import PAGE, Report  # matplotlib takes a second to import.
+    from sgl_eagle.bench.report.render import PAGE, Report  # matplotlib takes a second to import.
 
     if not results.cells:
         raise SglEagleError(f"{folder / FILE} has no finished cell yet. Run the sweep again.")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sgl_eagle.cli.values import comma_list, number
-from sgl_eagle.console import say
-from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.common.console import say
+from sgl_eagle.common.errors import SglEagleError, UsageError
 
 TIMED_BATCHES = [1, 4, 16, 64, 256]
 COMPILED_BATCHES = [1, 256]
@@ -48,8 +48,8 @@ def run(argv: Sequence[str]) -> int:
     import torch
     import triton
 
-    from sgl_eagle.bench import kernel_builds, kernel_times
-    from sgl_eagle.kernels.catalog import KERNELS, SHAPES
+    from sgl_eagle.bench.kernels import builds, times
+    from sgl_eagle.kernels.support.catalog import KERNELS, SHAPES
 
     kernels = _choose("--kernel", arguments.kernel, KERNELS)
     shapes = _choose("--shape", arguments.shape, SHAPES)
@@ -57,12 +57,12 @@ def run(argv: Sequence[str]) -> int:
         raise UsageError(
             "Triton's interpreter can neither time nor compile. Unset TRITON_INTERPRET."
         )
-    report: kernel_builds.Builds | kernel_times.Times
+    report: builds.Builds | times.Times
     if arguments.compile or not torch.cuda.is_available():
         say("compiling only: nothing is timed" + ("" if arguments.compile else " without a GPU"))
-        report = kernel_builds.build(kernels, shapes, arguments.batch or COMPILED_BATCHES)
+        report = builds.build(kernels, shapes, arguments.batch or COMPILED_BATCHES)
     else:
-        report = kernel_times.measure(kernels, shapes, arguments.batch or TIMED_BATCHES)
+        report = times.measure(kernels, shapes, arguments.batch or TIMED_BATCHES)
     versions = {"version": 1, "torch": torch.__version__, "triton": triton.__version__}
     if arguments.json:
         print(json.dumps(versions | dataclasses.asdict(report), indent=2))

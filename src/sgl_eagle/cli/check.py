@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sgl_eagle.check import Settings, check_server
-from sgl_eagle.errors import UsageError
+from sgl_eagle.common.errors import UsageError
 
 
 def _parser() -> argparse.ArgumentParser:

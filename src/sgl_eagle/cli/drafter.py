@@ -6,14 +6,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from sgl_eagle.checkpoint.target_layers import add_convention_flag
 from sgl_eagle.cli import drafter_data, training
 from sgl_eagle.cli.values import MODEL_HELP
-from sgl_eagle.drafter.recipe import flag_name
-from sgl_eagle.drafter.settings import GenerateSettings
-from sgl_eagle.drafter.target_layers import add_convention_flag
-from sgl_eagle.errors import UsageError
+from sgl_eagle.common.errors import UsageError
+from sgl_eagle.common.models import Model, read_config
+from sgl_eagle.datagen.settings import GenerateSettings
 from sgl_eagle.launch.options import BUILTIN_DRAFTER
-from sgl_eagle.models import Model, read_config
+from sgl_eagle.train.settings import flag_name
 
 _SERVER_FLAGS = "Any other flag, such as --tp-size, goes to the target's server."
 
@@ -65,8 +65,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from sgl_eagle.drafter.builtin import builtin_drafter
-    from sgl_eagle.drafter.check import check_drafter
+    from sgl_eagle.checkpoint.builtin import builtin_drafter
+    from sgl_eagle.checkpoint.check import check_drafter
 
     target = Model(arguments.target, "target")
     config = read_config(target.locate())

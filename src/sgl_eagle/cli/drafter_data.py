@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle.cli.values import MODEL_HELP
-from sgl_eagle.drafter.settings import GenerateSettings
-from sgl_eagle.errors import UsageError
+from sgl_eagle.common.errors import UsageError
+from sgl_eagle.datagen.settings import GenerateSettings
 from sgl_eagle.launch.options import Options, parse_options
 
 
@@ -97,7 +97,7 @@ def run_generate(
     arguments: argparse.Namespace, rest: Sequence[str], settings: GenerateSettings
 ) -> None:
     target, out = _generate_target(arguments, rest), arguments.out
-    from sgl_eagle.drafter.generate import Source, generate
+    from sgl_eagle.datagen.generate import Source, generate
 
     source = Source(
         arguments.url,
@@ -121,7 +121,7 @@ def run_extract(arguments: argparse.Namespace, rest: Sequence[str]) -> None:
     options, out = parse_options(rest), arguments.out
     drafter = arguments.drafter or options.drafter
     target = dataclasses.replace(options, model=arguments.target, drafter=drafter)
-    from sgl_eagle.drafter.extract import describe_room, extract
+    from sgl_eagle.datagen.extract import describe_room, extract
 
     totals = extract(
         arguments.corpus,

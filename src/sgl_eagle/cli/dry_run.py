@@ -6,11 +6,11 @@ import shlex
 import sys
 import textwrap
 
+from sgl_eagle.common.masking import hide_in_addresses, hide_secrets
 from sgl_eagle.launch.options import Options
 from sgl_eagle.launch.plan import QUIET_IMPORTS
 from sgl_eagle.launch.prepare import resolve, try_flags
 from sgl_eagle.launch.server import tree_environment
-from sgl_eagle.masking import hide_in_addresses, hide_secrets
 
 
 def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command: list[str]) -> str:

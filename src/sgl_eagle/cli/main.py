@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from sgl_eagle.errors import ReportedError, SglEagleError
+from sgl_eagle.common.errors import ReportedError, SglEagleError
 
 # Each names a module of this package with `run(argv) -> int`. Only the chosen one is imported.
 COMMANDS = {

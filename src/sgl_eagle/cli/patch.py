@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from sgl_eagle.console import say
+from sgl_eagle.common.console import say
 from sgl_eagle.patching import releases, tree
 from sgl_eagle.patching.series import Series, load_series, select
 from sgl_eagle.patching.source import Source, find_source

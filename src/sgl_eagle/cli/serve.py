@@ -5,7 +5,7 @@ import shlex
 import signal
 from collections.abc import Sequence
 
-from sgl_eagle.console import say
+from sgl_eagle.common.console import say
 from sgl_eagle.launch.options import given, parse_options
 from sgl_eagle.launch.plan import Plan
 from sgl_eagle.launch.prepare import prepare, try_flags

@@ -7,11 +7,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle.drafter.recipe import TrainSettings, flag_name
-from sgl_eagle.drafter.target_layers import add_convention_flag
-from sgl_eagle.errors import UsageError
+from sgl_eagle.checkpoint.target_layers import add_convention_flag
+from sgl_eagle.common.errors import UsageError
+from sgl_eagle.common.models import read_config
 from sgl_eagle.launch.options import BUILTIN_DRAFTER
-from sgl_eagle.models import read_config
+from sgl_eagle.train.settings import TrainSettings, flag_name
 
 STEPS = ("train", "eval")
 _DRAFTER = f"a folder, a Hugging Face id or `{BUILTIN_DRAFTER}`"
@@ -75,7 +75,7 @@ def _train(arguments: argparse.Namespace) -> None:
     if init is not None and settings.mlp_width:
         raise UsageError("--init keeps its drafter's sizes, so drop --mlp-width")
     # This imports torch, which --help and a usage error should not wait for.
-    from sgl_eagle.drafter.train import train
+    from sgl_eagle.train.run import train
 
     shares = train(
         states, arguments.target, out, settings, mix=mix, init=init, convention=convention
@@ -109,7 +109,7 @@ def _as_text(result: dict[str, Any]) -> str:
 def _eval(arguments: argparse.Namespace) -> None:
     if not 1 <= arguments.depth <= _DEEPEST:
         raise UsageError(f"--depth must be from 1 to {_DEEPEST}: {arguments.depth}")
-    from sgl_eagle.drafter.evaluate import evaluate
+    from sgl_eagle.train.evaluate import evaluate
 
     result = evaluate(
         arguments.drafter, arguments.states, arguments.target, arguments.depth, arguments.convention

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
+from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.doctor.findings import Finding
-from sgl_eagle.errors import SglEagleError, UsageError
 from sgl_eagle.patching import manifest, releases
 from sgl_eagle.patching.series import load_series, select
 from sgl_eagle.patching.source import Source, find_source, needs_download

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from sgl_eagle.common.cache import cache_dir
 from sgl_eagle.doctor.findings import Finding
 from sgl_eagle.launch.hardware import GB, Hardware
-from sgl_eagle.patching.cache import cache_dir
 
 
 def judge_folder(topic: str, folder: Path, needed: float, why: str, variable: str) -> Finding:

@@ -1,1 +1,1 @@
-"""Checking and making drafters, and the one that ships with the package."""
+"""The released path of `python -m sgl_eagle.drafter.builtin`."""

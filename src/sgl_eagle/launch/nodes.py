@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Gpu, Hardware, Link
 
 _MIB = 2**20

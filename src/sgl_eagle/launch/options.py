@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import yaml
 
-from sgl_eagle.drafter.target_layers import add_convention_flag
-from sgl_eagle.errors import UsageError
+from sgl_eagle.checkpoint.target_layers import add_convention_flag
+from sgl_eagle.common.errors import UsageError
 from sgl_eagle.launch.nodes import NODE_NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

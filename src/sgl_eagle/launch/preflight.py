@@ -7,11 +7,11 @@ import json
 import socket
 from pathlib import Path
 
-from sgl_eagle.errors import SglEagleError, UsageError
+from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.common.models import count_parameters
 from sgl_eagle.launch.hardware import GB, Hardware
 from sgl_eagle.launch.options import given
 from sgl_eagle.launch.plan import Plan
-from sgl_eagle.models import count_parameters
 
 # Python, torch and SGLang in the HTTP server, the detokenizer and one scheduler; each further rank
 # adds a scheduler. With the smallest useful KV cache.

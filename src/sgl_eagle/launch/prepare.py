@@ -6,20 +6,20 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sgl_eagle.console import say
-from sgl_eagle.drafter.builtin import builtin_drafter
-from sgl_eagle.drafter.handover import admit, served_folder
-from sgl_eagle.errors import ReportedError, UsageError
+from sgl_eagle.checkpoint.builtin import builtin_drafter
+from sgl_eagle.checkpoint.loader import admit, served_folder
+from sgl_eagle.common.console import say
+from sgl_eagle.common.errors import ReportedError, UsageError
+from sgl_eagle.common.models import Model, has_weights
 from sgl_eagle.launch.hardware import Hardware, detect_hardware
 from sgl_eagle.launch.health import local_url
+from sgl_eagle.launch.model_specs import read_traits
 from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
 from sgl_eagle.launch.plan import Plan, make_plan
 from sgl_eagle.launch.preflight import cautions, check_memory, check_port
 from sgl_eagle.launch.server import Server, entry_command, tree_environment
-from sgl_eagle.launch.traits import read_traits
 from sgl_eagle.launch.tuning import Tuning, tune
-from sgl_eagle.models import Model, has_weights
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 

@@ -13,14 +13,14 @@ from typing import Self, TextIO
 
 import psutil
 
-from sgl_eagle.errors import ReportedError, SglEagleError, UsageError
+from sgl_eagle.common.errors import ReportedError, SglEagleError, UsageError
 from sgl_eagle.launch.health import http_status
 from sgl_eagle.launch.output import StartupFilter
 from sgl_eagle.patching.tree import in_use
 
 
 def entry_command(mode: str, arguments: Sequence[str]) -> list[str]:
-    return [sys.executable, "-m", "sgl_eagle.launch.entry", mode, *arguments]
+    return [sys.executable, "-m", "sgl_eagle.runtime.entry", mode, *arguments]
 
 
 def tree_environment(tree: Path, extra: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The ways in which patching is expected to fail."""
 
-from sgl_eagle.errors import SglEagleError
+from sgl_eagle.common.errors import SglEagleError
 
 
 class SourceError(SglEagleError):

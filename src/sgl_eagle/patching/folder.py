@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
-from sgl_eagle.patching import cache, releases
+from sgl_eagle.common import cache
+from sgl_eagle.patching import releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.manifest import File
 from sgl_eagle.patching.pristine import Source

@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.tags import sys_tags
 from packaging.version import Version
 
-from sgl_eagle.console import say
-from sgl_eagle.patching import cache
+from sgl_eagle.common import cache
+from sgl_eagle.common.console import say
 from sgl_eagle.patching.errors import SourceError
 
 DEFAULT_VERSION = "1.0.1"

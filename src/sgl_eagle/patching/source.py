@@ -8,8 +8,9 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from sgl_eagle.errors import UsageError
-from sgl_eagle.patching import cache, releases
+from sgl_eagle.common import cache
+from sgl_eagle.common.errors import UsageError
+from sgl_eagle.patching import releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.folder import Folder, is_package
 from sgl_eagle.patching.manifest import MANIFEST

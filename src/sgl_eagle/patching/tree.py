@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from sgl_eagle.console import say
-from sgl_eagle.patching import cache, manifest, releases
+from sgl_eagle.common import cache
+from sgl_eagle.common.console import say
+from sgl_eagle.patching import manifest, releases
 from sgl_eagle.patching.errors import CacheError
 from sgl_eagle.patching.pristine import Source
 from sgl_eagle.patching.series import Series, load_series, select

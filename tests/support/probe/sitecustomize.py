@@ -58,7 +58,7 @@ def _record(drafter, batch, rows, lengths, draft, **facts):
 def _install(module):
     import torch
 
-    from sgl_eagle.speculation import clock
+    from sgl_eagle.runtime.speculation import clock
 
     Worker, Drafter = module.EagleWorker, module.DraftWorker
     capture, forward = Worker.init_cuda_graphs, Worker.forward_batch_generation
@@ -108,7 +108,7 @@ def _install(module):
 class _AfterImport:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "sgl_eagle.speculation.worker":
+        if name != "sgl_eagle.runtime.speculation.worker":
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module

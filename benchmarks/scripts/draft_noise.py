@@ -1,0 +1,95 @@
+"""What the drafter gains by sharing the target's noise, in tokens a round.
+
+    python benchmarks/scripts/draft_noise.py [MODEL --drafter PATH] [--prompts FILE] [FLAGS]
+
+One server runs for each strength of the noise, where 0 drafts the likeliest token. All get the same
+prompts with the same seeds, so they write the same tokens and differ only in their rounds. Nothing
+is timed, so a busy machine gives the same figures.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_eagle.bench.report.intervals import ratio_of_sums
+from sgl_eagle.bench.sweep.workload import choose_prompts
+from sgl_eagle.client.http import Client
+from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.launch.options import Options, parse_options
+from sgl_eagle.launch.preflight import free_port
+from sgl_eagle.launch.prepare import prepare
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: int  # Less the first, which the prefill draws.
+    rounds: int
+
+
+async def ask(client: Client, bodies: list[dict]) -> list[Reply]:
+    async with client:
+        answers = await asyncio.gather(*(client.post("/v1/chat/completions", b) for b in bodies))
+    choices = [(a["choices"][0]["message"], a["choices"][0]["meta_info"]) for a in answers]
+    return [
+        Reply(message["content"], meta["completion_tokens"] - 1, meta.get("spec_verify_ct", 0))
+        for message, meta in choices
+    ]
+
+
+def run(options: Options, strength: float, batches: list[list[dict]]) -> list[list[Reply]]:
+    rest = ("--log-level=warning", *options.rest)
+    options = dataclasses.replace(options, speculation="on", port=free_port(), rest=rest)
+    _, server = prepare(options, {"SGL_EAGLE_DRAFT_NOISE": str(strength)})
+    with server:
+        server.wait_until_ready()
+        return [asyncio.run(ask(Client(server.url, options.api_key), batch)) for batch in batches]
+
+
+def compare(replies: list[Reply], baseline: list[Reply]) -> str:
+    """The interval is a jackknife over the prompts, each paired with itself."""
+    (_, tokens, rounds), (_, base_tokens, base_rounds) = zip(*replies), zip(*baseline)  # noqa: B905
+    ratio = ratio_of_sums([tokens, base_rounds], [rounds, base_tokens])
+    if ratio is None or ratio.low is None:
+        return "too few rounds"
+    same = sum(a.text == b.text for a, b in zip(replies, baseline, strict=True))
+    interval = f"{ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f})"
+    return f"{sum(tokens) / sum(rounds):>14.3f}  {interval}  {same} of {len(replies)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--prompts", type=Path)
+    parser.add_argument("--requests", type=int, default=32)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[0.6, 1.0])
+    parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument("--strengths", type=float, nargs="+", default=[0.0, 0.75, 1.0])
+    arguments, rest = parser.parse_known_args()
+    options = parse_options(rest)
+    prompts = choose_prompts(arguments.prompts, seed=0)[0][: arguments.requests]
+    shared = {
+        "max_tokens": arguments.max_tokens,
+        "top_p": arguments.top_p,
+        "return_meta_info": True,
+    }
+    batches = [
+        [shared | {"messages": p, "temperature": t, "seed": n} for n, p in enumerate(prompts)]
+        for t in arguments.temperatures
+    ]
+    runs = {strength: run(options, strength, batches) for strength in arguments.strengths}
+    print("temperature  strength  tokens a round  ratio (95% interval)    same output")
+    for n, temperature in enumerate(arguments.temperatures):
+        for strength, replies in runs.items():
+            figures = compare(replies[n], runs[arguments.strengths[0]][n])
+            print(f"{temperature:>11}  {strength:>8}  {figures}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SglEagleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

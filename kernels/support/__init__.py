@@ -1,0 +1,1 @@
+"""What the kernels share: their stages, noise, test cases and offline builds."""

@@ -1,0 +1,1 @@
+"""Build and time the Triton kernels. This needs only torch and Triton."""

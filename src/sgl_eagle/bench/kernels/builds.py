@@ -1,0 +1,90 @@
+"""What can be said of the kernels without a GPU: launches, bytes, registers and shared memory."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+
+from sgl_eagle.common.columns import in_columns
+from sgl_eagle.common.console import say
+from sgl_eagle.kernels.support.agreement import describe_failure
+from sgl_eagle.kernels.support.kernel import Kernel, Shape
+from sgl_eagle.kernels.support.offline import SHARED_LIMITS, Binary, Launch, compile_launches
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    shape: str
+    batch: int
+    launches: int
+    programs: int  # of its widest launch
+    bytes_moved: int
+
+
+@dataclass
+class Builds:
+    calls: list[Call] = field(default_factory=list)
+    binaries: list[Binary] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+    def text(self) -> str:
+        calls = in_columns(
+            ["kernel", "shape", "batch", "launches", "programs", "least bytes moved"],
+            ((*astuple(call)[:-1], f"{call.bytes_moved:,}") for call in self.calls),
+        )
+        groups: dict[tuple[str, int], list[Binary]] = {}
+        for binary in self.binaries:
+            groups.setdefault((binary.name, binary.capability), []).append(binary)
+        needs = ("registers", "spilled_bytes", "shared_bytes")
+        binaries = in_columns(
+            ["launch", "for", "variants", "registers", "spilled bytes", "shared bytes", "limit"],
+            (
+                (
+                    *(name, f"sm_{capability}", len(group)),
+                    *(max(getattr(each, need) for each in group) for need in needs),
+                    SHARED_LIMITS[capability],
+                )
+                for (name, capability), group in sorted(groups.items())
+            ),
+        )
+        return f"Counted, for one call:\n{calls}\n\nCompiled, the most of any variant:\n{binaries}"
+
+    def compile(self, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Launch]:
+        """Add a call's binaries for every architecture, and return its launches."""
+        for capability in SHARED_LIMITS:
+            launches = compile_launches(partial(kernel.launch, *arguments), capability)
+            for binary in (launch.binary for launch in launches):
+                if binary is not None and binary not in self.binaries:
+                    self.binaries.append(binary)
+                    if not binary.fits:
+                        self.faults.append(
+                            f"{binary.name} spills {binary.spilled_bytes} bytes and takes "
+                            f"{binary.shared_bytes} of shared memory on sm_{capability}"
+                        )
+        return launches
+
+
+def build(kernels: Sequence[Kernel], shapes: Sequence[Shape], batches: Sequence[int]) -> Builds:
+    builds, cpu = Builds(), torch.device("cpu")
+    for kernel, shape in product(kernels, shapes):
+        say(f"compiling {kernel.name} for {shape.name}")
+        try:
+            for batch in batches:
+                arguments = kernel.example(shape, batch, cpu)
+                launches = builds.compile(kernel, arguments)
+                widest = max(launch.programs or 0 for launch in launches)
+                moved = kernel.bytes_moved(*arguments)
+                builds.calls.append(
+                    Call(kernel.name, shape.name, batch, len(launches), widest, moved)
+                )
+            for arguments in kernel.hard_cases(shape, cpu):
+                builds.compile(kernel, arguments)
+        except Exception as error:
+            builds.faults.append(
+                f"{shape.name}: {kernel.name} failed with {describe_failure(error)}"
+            )
+    return builds

@@ -1,0 +1,1 @@
+"""From a sweep's results to figures, tables, plots and advice."""

@@ -1,0 +1,89 @@
+"""What the figures mean for one kind of traffic: the crossover, and how to serve. Pure."""
+
+import itertools
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sgl_eagle.bench.report.intervals import FASTER, SLOWER, UNKNOWN
+from sgl_eagle.bench.report.summary import FAILED, Row
+from sgl_eagle.bench.sweep.arms import STOCK, THRESHOLD, kind_of
+from sgl_eagle.bench.sweep.results import Arm, Results
+
+
+@dataclass(frozen=True)
+class Advice:
+    findings: list[str]
+    # None for servers that the sweep did not start, or if the figures settle nothing yet.
+    serve: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class _Choice:
+    arm: Arm
+    gain: float
+    threshold: int | None
+
+
+def _finding(rows: Sequence[Row], baseline: str) -> str:
+    runs = itertools.groupby(rows, key=lambda row: row.verdict)
+    parts = [f"{verdict} at {', '.join(str(r.concurrency) for r in run)}" for verdict, run in runs]
+    text = f"{rows[0].arm} against {baseline}, by concurrency: {'; '.join(parts)}."
+    faster = [row.concurrency for row in rows if row.verdict == FASTER]
+    slower = [row.concurrency for row in rows if row.verdict == SLOWER]
+    if faster and slower and max(faster) < min(slower):
+        return f"{text} The crossover is between {max(faster)} and {min(slower)}."
+    return text if faster and slower else f"{text} No crossover was found."
+
+
+def _choice(arm: Arm, rows: Sequence[Row]) -> _Choice | None:
+    """The arm, capped below the first level at which it loses. None if it then never wins."""
+    if any(row.verdict == FAILED for row in rows):
+        return None
+    kept = list(itertools.takewhile(lambda row: row.verdict != SLOWER, rows))
+    capped = len(kept) < len(rows)
+    if not any(row.verdict == FASTER for row in kept) or (capped and STOCK in arm.flags):
+        return None
+    gains = list(itertools.accumulate(math.log(row.ratio.value) for row in kept if row.ratio))
+    if not capped:
+        return _Choice(arm, gains[-1], None)
+    return _Choice(arm, max(gains), kept[gains.index(max(gains))].concurrency)
+
+
+def _serve_line(results: Results, arm: Arm, threshold: int | None = None) -> str:
+    settings, flags = results.settings, arm.flags
+    if threshold is not None:
+        own = [int(flag.partition("=")[2]) for flag in flags if flag.startswith(THRESHOLD)]
+        flags = [flag for flag in flags if not flag.startswith(THRESHOLD)]
+        flags.append(f"{THRESHOLD}={min([threshold, *own])}")
+    return shlex.join(["sgl-eagle", "serve", settings.model or "", *settings.serve_flags, *flags])
+
+
+def advise(results: Results, rows: Sequence[Row]) -> Advice:
+    baseline, *arms = results.settings.arms
+    compared = {arm.name: [r for r in rows if r.arm == arm.name and r.verdict] for arm in arms}
+    findings = [_finding(own, baseline.name) for own in compared.values() if own]
+    verdicts = {row.verdict for row in rows} - {None, UNKNOWN, FAILED}
+    if baseline.url or not verdicts or len(results.cells) < results.planned_cells:
+        return Advice(findings, None, None)
+    choices = [choice for arm in arms if (choice := _choice(arm, compared[arm.name]))]
+    if not choices:
+        reason = "No arm was shown to pay at these loads"
+        return Advice(findings, _serve_line(results, baseline), reason)
+    best = max(choices, key=lambda choice: choice.gain)
+    reason = f"{best.arm.name} gained most over these loads, and was not shown to lose at any"
+    if best.threshold is not None:
+        reason = (
+            f"{best.arm.name} gained most, up to concurrency {best.threshold}. The threshold stops "
+            "it there; add that as an arm to measure it"
+        )
+    # auto follows traffic that the sweep did not try, so it wins unless it was shown to lose.
+    for choice in choices:
+        own = [row.ratio_to_best_other for row in compared[choice.arm.name]]
+        beaten = any(ratio and ratio.verdict == SLOWER for ratio in own)
+        if kind_of(choice.arm.name) == "auto" and choice.threshold is None and not beaten:
+            best, reason = choice, f"{choice.arm.name} pays, and no arm was shown to beat it"
+            break
+    return Advice(findings, _serve_line(results, best.arm, best.threshold), reason)

@@ -1,0 +1,143 @@
+"""The report's plots, as PNG. Each has a row of panels for each kind of traffic."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from sgl_eagle.bench.report.notes import title
+from sgl_eagle.bench.report.summary import Row, acceptance_by_position, by_traffic
+from sgl_eagle.bench.sweep.results import Results
+
+# Grey for the baseline, then Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ["#555555", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+_MARKERS = "osD^vPX<>"
+_STYLE: Any = {
+    "text.parse_math": False,  # Names are the user's text.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.titlesize": "medium",
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "lines.markersize": 5,
+}
+
+Panel = Callable[[Axes, Results, Sequence[Row]], None]
+
+
+def _series(results: Results, rows: Sequence[Row]) -> Iterator[tuple[list[Row], dict[str, Any]]]:
+    """Each arm's rows, and its look, which is the same in every plot."""
+    for number, arm in enumerate(results.settings.arms):
+        if own := [row for row in rows if row.arm == arm.name]:
+            colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
+            # The legend would skip a label that starts with an underscore.
+            yield own, {"color": colour, "marker": marker, "label": f" {arm.name}"}
+
+
+def _concurrency_axis(axes: Axes, rows: Sequence[Row]) -> None:
+    levels = sorted({row.concurrency for row in rows})
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(levels, map(str, levels))
+    axes.minorticks_off()
+    axes.set_xlim(levels[0] / 1.3, levels[-1] * 1.3)
+    axes.set_xlabel("Concurrent requests")
+
+
+def _throughput(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
+    for own, look in _series(results, rows):
+        axes.plot([r.concurrency for r in own], [r.tokens_per_second for r in own], **look)
+    _concurrency_axis(axes, rows)
+    axes.set_ylim(bottom=0)
+    axes.set_ylabel("Output tokens/s")
+
+
+def _ratio(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
+    axes.axhline(1, color=_COLOURS[0], linewidth=1)
+    series = list(_series(results, [row for row in rows if row.ratio]))
+    for number, (own, look) in enumerate(series):
+        # Moved apart a little, so that the bars do not hide each other.
+        shift = 1.04 ** (number - (len(series) - 1) / 2)
+        ratios = [row.ratio for row in own if row.ratio]
+        bars = [
+            [ratio.value - (ratio.low or ratio.value) for ratio in ratios],
+            [(ratio.high or ratio.value) - ratio.value for ratio in ratios],
+        ]
+        places = [row.concurrency * shift for row in own]
+        axes.errorbar(places, [r.value for r in ratios], bars, capsize=2, elinewidth=1, **look)
+    # One wild interval must not flatten the rest.
+    low, high = axes.get_ylim()
+    most = max([1, *(row.ratio.value for row in rows if row.ratio)])
+    axes.set_ylim(max(low, 0), min(high, 1.5 * most))
+    _concurrency_axis(axes, rows)
+    axes.set_ylabel(f"Ratio to {results.baseline}, with 95% interval")
+
+
+def _per_user(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
+    for own, look in _series(results, [row for row in rows if row.tokens_per_second_per_user]):
+        points = [(row.tokens_per_second_per_user or 0, row.tokens_per_second) for row in own]
+        axes.plot(*zip(*points, strict=True), **look)
+        for row, point in zip(own, points, strict=True):
+            style = {"color": look["color"], "fontsize": "x-small"}
+            axes.annotate(str(row.concurrency), point, (4, 4), textcoords="offset points", **style)
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.set_xlabel("Tokens/s per user (labels give the concurrency)")
+    axes.set_ylabel("Output tokens/s in all")
+
+
+def _acceptance(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
+    points, depth = {row.point for row in rows}, 0
+    for own, look in _series(results, rows):
+        cells = [cell for cell in results.cells if cell.arm == own[0].arm and cell.point in points]
+        if shares := acceptance_by_position(cells):
+            axes.plot(range(1, len(shares) + 1), shares, **look)
+            depth = max(depth, len(shares))
+    if not depth:
+        axes.text(0.5, 0.5, "No arm reported drafts", ha="center", transform=axes.transAxes)
+    axes.set_xticks(range(1, depth + 1))
+    axes.set_ylim(0, 1)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel("Draft position")
+    axes.set_ylabel("Accepted, of the rounds that drafted it")
+
+
+def _draw(results: Results, rows: Sequence[Row], panels: Sequence[Panel]) -> bytes:
+    parts = by_traffic(rows)
+    figure = Figure((2.2 + 4.4 * len(panels), 0.8 + 3.6 * len(parts)), layout="constrained")
+    grid = figure.subplots(len(parts), len(panels), squeeze=False)
+    legend: dict[str, Any] = {}
+    for line, (traffic, own) in zip(grid, parts.items(), strict=True):
+        for axes, panel in zip(line, panels, strict=True):
+            panel(axes, results, own)
+            axes.set_title(traffic)
+        handles, labels = line[0].get_legend_handles_labels()
+        legend |= dict(zip(labels, handles, strict=True))
+    heading = textwrap.fill(title(results), 65 * len(panels))
+    figure.suptitle(heading, fontsize="medium", fontweight="bold")
+    if legend:
+        columns = min(len(legend), 4 * len(panels))
+        figure.legend(
+            list(legend.values()), list(legend), loc="outside lower center", ncols=columns
+        )
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    return image.getvalue()
+
+
+def draw_plots(results: Results, rows: Sequence[Row]) -> dict[str, bytes]:
+    compared = any(row.ratio for row in rows)
+    plots: dict[str, list[Panel]] = {
+        "throughput": [_throughput, _ratio] if compared else [_throughput],
+        "per_user": [_per_user],
+        "acceptance": [_acceptance],
+    }
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return {name: _draw(results, rows, panels) for name, panels in plots.items()}

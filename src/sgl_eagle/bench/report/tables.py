@@ -1,0 +1,119 @@
+"""Rows as tables: for the terminal and the page, and as CSV."""
+
+import csv
+import dataclasses
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sgl_eagle.bench.report.intervals import Estimate
+from sgl_eagle.bench.report.summary import Row
+from sgl_eagle.bench.sweep.results import Memory, Results
+from sgl_eagle.common.columns import in_columns
+
+Column = Callable[[Row], Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    lines: list[list[str]]
+
+    def text(self) -> str:
+        return in_columns(self.header, self.lines)
+
+
+def _show(value: Any) -> str:
+    match value:
+        case None:
+            return ""
+        case Estimate(low=None):
+            return f"{value.value:.2f}"
+        case Estimate():
+            return f"{value.value:.2f} [{value.low:.2f}, {value.high:.2f}]"
+        case float():
+            return f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
+        case tuple():
+            return " / ".join(_show(part) for part in value if part is not None)
+    return str(value)
+
+
+def _table(rows: Sequence[Row], columns: dict[str, Column]) -> Table:
+    """Columns with nothing in them are left out."""
+    columns = {"users": lambda row: row.concurrency, "arm": lambda row: row.arm, **columns}
+    shown = {name: [_show(get(row)) for row in rows] for name, get in columns.items()}
+    shown = {name: values for name, values in shown.items() if any(values)}
+    return Table(list(shown), [list(line) for line in zip(*shown.values(), strict=True)])
+
+
+def _against_best(row: Row) -> str | None:
+    ratio = row.ratio_to_best_other
+    return f"{_show(ratio)} of {row.best_other}" if ratio else None
+
+
+def speed_table(rows: Sequence[Row], baseline: str) -> Table:
+    columns: dict[str, Column] = {
+        "tokens/s": lambda row: row.tokens_per_second,
+        "per user": lambda row: row.tokens_per_second_per_user,
+        f"ratio to {baseline}": lambda row: row.ratio,
+        "verdict": lambda row: row.verdict,
+        "ratio to best other": _against_best,
+        "equal outputs": lambda row: (row.equal_outputs, row.compared_outputs),
+        "failed": lambda row: (row.failed, row.requests),
+    }
+    return _table(rows, columns)
+
+
+def latency_table(rows: Sequence[Row], baseline: str) -> Table:
+    columns: dict[str, Column] = {
+        "TTFT ms, p50 / p99": lambda row: (row.first_token_ms_median, row.first_token_ms_p99),
+        f"TTFT to {baseline}": lambda row: row.first_token_ratio,
+        "TPOT ms, p50 / p99": lambda row: (row.per_token_ms_median, row.per_token_ms_p99),
+        "accept length": lambda row: row.accept_length,
+        "mean depth": lambda row: row.mean_depth,
+    }
+    return _table(rows, columns)
+
+
+def server_table(results: Results) -> Table:
+    def memory(used: Memory | None) -> str:
+        return _show((used.rss_gb, used.pss_gb)) if used else ""
+
+    header = ["server", "ready in s", "GB when ready, RSS / PSS", "GB at the end, RSS / PSS"]
+    lines = [
+        [s.arm, f"{s.seconds_to_ready:.1f}", memory(s.memory_when_ready), memory(s.memory_at_end)]
+        for s in results.starts
+    ]
+    return Table(header, lines)
+
+
+def _csv_value(value: Any) -> Any:
+    if isinstance(value, float):
+        return round(value, 4)
+    # A spreadsheet would run text that starts like a formula.
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
+
+
+def to_csv(rows: Sequence[Row]) -> str:
+    depth = max((len(row.acceptance_by_position) for row in rows), default=0)
+    lines = []
+    for row in rows:
+        line = {}
+        for field in dataclasses.fields(row):
+            name, value = field.name, getattr(row, field.name)
+            if field.type == Estimate | None:
+                for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
+                    line[name + suffix] = getattr(value, part, None)
+            elif not isinstance(value, list):
+                line[name] = value
+        shares = dict(enumerate(row.acceptance_by_position))
+        line |= {f"acceptance_at_{n + 1}": shares.get(n) for n in range(depth)}
+        lines.append({name: _csv_value(value) for name, value in line.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, lines[0] if lines else [], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""Run arms against each other across concurrency, and store every measurement."""

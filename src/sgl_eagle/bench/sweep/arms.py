@@ -1,0 +1,74 @@
+"""Arms by name: the `serve` flags that each stands for, or the address that it is at."""
+
+import re
+from collections.abc import Sequence
+
+from sgl_eagle.bench.sweep.results import Arm
+from sgl_eagle.client.http import server_root
+from sgl_eagle.common.errors import UsageError
+
+BASELINE = "off"
+THRESHOLD = "--speculative-disable-batch-threshold"
+STOCK = "--worker=stock"
+
+_KINDS = {
+    "off": ["--speculation=off"],
+    "on": ["--speculation=on"],
+    "auto": ["--speculation=auto"],
+    "stock": ["--speculation=on", STOCK],
+    "stock-adaptive": ["--speculation=on", STOCK, "--speculative-adaptive"],
+}
+# A setting's flag, its least value and the kinds that take it.
+_SETTINGS = {
+    "depth": ("--speculative-num-steps", 1, ("on", "auto", "stock")),
+    "threshold": (THRESHOLD, 0, ("on", "auto")),
+}
+
+
+def kind_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def _arm(name: str) -> Arm:
+    kind, *settings = name.split(":")
+    if kind not in _KINDS:
+        raise UsageError(
+            f"unknown arm {name!r}. The arms are {', '.join(_KINDS)}, with settings as in "
+            "on:depth=2 or on:threshold=8."
+        )
+    flags: dict[str, int] = {}
+    for setting in settings:
+        key, _, value = setting.partition("=")
+        if key not in _SETTINGS or not re.fullmatch(r"[0-9]{1,9}", value):
+            raise UsageError(f"arm {name}: expected depth=N or threshold=N, not {setting!r}")
+        flag, least, kinds = _SETTINGS[key]
+        if kind not in kinds:
+            raise UsageError(f"arm {name}: only {', '.join(kinds)} take a {key}")
+        if int(value) < least or flag in flags:
+            raise UsageError(f"arm {name}: give one {key} of at least {least}")
+        flags[flag] = int(value)
+    return Arm(name=name, flags=[*_KINDS[kind], *(f"{flag}={n}" for flag, n in flags.items())])
+
+
+def started_arms(names: Sequence[str], depths: Sequence[int] = ()) -> list[Arm]:
+    """The baseline comes first, named or not. `depths` multiplies the fixed-depth arms."""
+    open_depth = [n for n in names if kind_of(n) in ("on", "stock") and ":depth=" not in n]
+    if depths and not open_depth:
+        raise UsageError("--depth applies to the arms on and stock, and --arms has neither")
+    expanded = [BASELINE]
+    for name in names:
+        vary = depths and name in open_depth
+        expanded += [f"{name}:depth={depth}" for depth in depths] if vary else [name]
+    return [_arm(name) for name in dict.fromkeys(expanded)]
+
+
+def running_arms(addresses: Sequence[str]) -> list[Arm]:
+    """Each is URL or NAME=URL. The baseline is the one named off, or else the first."""
+    arms = []
+    for address in addresses:
+        name, url = address.split("=", 1) if re.match(r"[^/=]+=", address) else ("", address)
+        url = server_root(url)
+        arms.append(Arm(name=name or url.partition("://")[2], url=url))
+    if len({arm.name for arm in arms}) < len(arms):
+        raise UsageError("two servers have one name. Name each: --url off=URL --url on=URL")
+    return sorted(arms, key=lambda arm: arm.name != BASELINE)

@@ -1,0 +1,86 @@
+"""What a result depends on beside its settings: the hardware, the software and the weights."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import re
+from collections.abc import Iterable
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+
+from sgl_eagle.bench.sweep.results import Machine
+from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.plan import Plan
+
+_PACKAGES = ("sgl-eagle", "torch", "triton", "transformers", "flashinfer-python")
+# Variables that change speed. Only switches and numbers are kept: others could be secrets or paths.
+_TUNING = re.compile(r"(OMP|MKL|NCCL|SGLANG)_\w+|TRITON_INTERPRET|CUDA_VISIBLE_DEVICES")
+_SECRET = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD")
+_PLAIN = re.compile(r"[\d,.|-]{1,40}|true|false", re.I)
+
+
+def _cpu() -> str:
+    with contextlib.suppress(OSError):
+        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.machine()
+
+
+def _digest(files: Iterable[Path]) -> str:
+    """By size, start and end: weights are too large to read, and training changes all of them."""
+    whole = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            whole.update(f"{path.name} {size}".encode() + file.read(1 << 18))
+            file.seek(max(0, size - (1 << 18)))
+            whole.update(file.read())
+    return whole.hexdigest()[:12]
+
+
+def _server_code() -> str:
+    """The version number stays the same while a checkout is edited."""
+    packages = ("patches", "kernels", "runtime", "launch", "common", "checkpoint")
+    folders = [Path(import_module(f"sgl_eagle.{name}").__path__[0]) for name in packages]
+    files = [file for folder in folders for file in sorted(folder.rglob("*"))]
+    return _digest(file for file in files if file.suffix in (".py", ".safetensors"))
+
+
+def _weights(plan: Plan) -> dict[str, str]:
+    names = {"model": plan.model, "drafter": plan.drafter}
+    folders = {role: Path(name).expanduser() for role, name in names.items() if name}
+    kinds = (".json", ".safetensors", ".bin", ".pt")
+    return {
+        role: _digest(sorted(file for file in folder.iterdir() if file.suffix in kinds))
+        for role, folder in folders.items()
+        if folder.is_dir()
+    }
+
+
+def describe_machine(hardware: Hardware, plans: list[Plan]) -> Machine:
+    """`plans` is empty if the servers already run."""
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES if plans else _PACKAGES[:1]:
+        with contextlib.suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    if plans:
+        versions["server code"] = _server_code()
+    return Machine(
+        device=("cpu" if plans[0].on_cpu else "gpu") if plans else None,
+        cpu=_cpu(),
+        cores=len(os.sched_getaffinity(0)),
+        memory_gb=round(psutil.virtual_memory().total / 2**30),
+        gpus=[gpu.name for gpu in hardware.gpus],
+        versions=versions,
+        environment={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if _TUNING.fullmatch(name) and _PLAIN.fullmatch(value) and not _SECRET.search(name)
+        },
+        # The first plan is the baseline's, which has no drafter.
+        weights=_weights(plans[-1]) if plans else {},
+    )

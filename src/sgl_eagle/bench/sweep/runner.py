@@ -1,0 +1,122 @@
+"""Run what a sweep still lacks: bring each shift's servers up, warm them, measure and save."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.bench.sweep import servers
+from sgl_eagle.bench.sweep.endpoint import Endpoint
+from sgl_eagle.bench.sweep.load import ServerLostError, measure
+from sgl_eagle.bench.sweep.results import Cell, Point, Results, check_unchanged
+from sgl_eagle.bench.sweep.schedule import Block, Shift, remaining, set_aside_unfinished
+from sgl_eagle.bench.sweep.workload import WARMUP, Workload
+from sgl_eagle.client.http import RequestError
+from sgl_eagle.common.console import progress, say
+from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.launch.hardware import Hardware
+from sgl_eagle.launch.plan import Plan
+
+
+@dataclass
+class Sweep:
+    folder: Path
+    results: Results
+    workload: Workload
+    hardware: Hardware
+    # By arm. Empty if the servers already run.
+    plans: dict[str, Plan]
+    api_key: str | None
+    timeout: float
+
+    def run(self) -> None:
+        results = self.results
+        set_aside_unfinished(results)
+        if results.cells:
+            say(f"{len(results.cells)} of {results.planned_cells} cells are in {self.folder}")
+        for shift in remaining(results):
+            with contextlib.ExitStack() as stack:
+                endpoints = {
+                    arm: self._bring_up(arm, slot, stack) for slot, arm in enumerate(shift.arms)
+                }
+                self._warm(shift, endpoints)
+                self._measure(shift, endpoints)
+            results.save(self.folder)
+
+    def _bring_up(self, arm: str, slot: int, stack: contextlib.ExitStack) -> Endpoint:
+        results, settings = self.results, self.results.settings
+        if url := next(each.url for each in settings.arms if each.name == arm):
+            endpoint = asyncio.run(Endpoint.connect(url, self.api_key, settings.model))
+        else:
+            say(f"starting {arm}")
+            server = servers.start(arm, self.plans[arm], slot, self.hardware, self.folder)
+            started = stack.enter_context(server)
+            results.starts.append(started.record)
+            endpoint = asyncio.run(Endpoint.connect(started.url, self.api_key))
+        if endpoint.silently_greedy and any(settings.temperature):
+            raise UsageError(
+                f"{arm} runs SGLang's own worker on a CPU, which decodes greedily whatever the "
+                "temperature. Measure it at --temperature 0."
+            )
+        known = results.servers.setdefault(arm, endpoint.facts)
+        # The limit can follow the free memory at each start, and the report shows where it binds.
+        limit = {"request_limit": None}
+        check_unchanged(known | limit, endpoint.facts | limit, f"{arm} was first measured with")
+        if any(settings.context) and results.characters_per_token is None:
+            sample = self.workload.background(4000, seed=0)
+            results.characters_per_token = asyncio.run(endpoint.characters_per_token(sample))
+        return endpoint
+
+    def _cell(self, arm: str, endpoint: Endpoint, block: Block) -> Cell:
+        scale = self.results.characters_per_token or 0
+        bodies = self.workload.requests(block.point, block.repeat, scale)
+        try:
+            return asyncio.run(measure(endpoint, arm, block, bodies, self.timeout))
+        except RequestError as error:
+            if isinstance(error, ServerLostError) and block.repeat != WARMUP:
+                self.results.set_aside.append(error.cell)
+                self.results.save(self.folder)
+            log = f"Its log is {servers.log_path(self.folder, arm)}. " if self.plans else ""
+            raise SglEagleError(
+                f"the server of {arm} failed at concurrency {block.point.concurrency}: {error}\n"
+                f"{log}Finished cells are saved, and the same command resumes."
+            ) from None
+
+    def _warm(self, shift: Shift, endpoints: dict[str, Endpoint]) -> None:
+        """Each load once: kernels are tuned by shape, and a depth policy learns by batch size."""
+        points = sorted({block.point for block in shift.blocks})
+        with progress("warm-up", len(points) * len(endpoints), unit="cell") as bar:
+            for point in points:
+                for arm, endpoint in endpoints.items():
+                    cell = self._cell(arm, endpoint, Block(0, point, WARMUP, (arm,)))
+                    if cell.failed == len(cell.outputs):
+                        self._check_serves(arm, endpoint, point)
+                    bar.update()
+
+    def _check_serves(self, arm: str, endpoint: Endpoint, point: Point) -> None:
+        """One bad prompt is a failure to count. If several fail alike, the sweep is pointless."""
+        wider = point._replace(concurrency=max(point.concurrency, 8))
+        cell = self._cell(arm, endpoint, Block(0, wider, WARMUP, (arm,)))
+        if cell.failed == len(cell.outputs):
+            context = f" with --context {point.context}" if point.context else ""
+            raise SglEagleError(
+                f"every warm-up request to {arm} failed{context}: {next(iter(cell.errors))}"
+            )
+
+    def _measure(self, shift: Shift, endpoints: dict[str, Endpoint]) -> None:
+        results = self.results
+        with progress("sweep", results.planned_cells, len(results.cells), unit="cell") as bar:
+            for block in shift.blocks:
+                for arm in block.arms:
+                    cell = self._cell(arm, endpoints[arm], block)
+                    results.cells.append(cell)
+                    results.save(self.folder)
+                    self._show(cell, bar)
+
+    def _show(self, cell: Cell, bar: Any) -> None:
+        speed = sum(cell.tokens) / cell.seconds
+        failed = sum(each.failed for each in self.results.cells)
+        status = f"{cell.arm} x{cell.concurrency}: {speed:.0f} tokens/s"
+        bar.set_postfix_str(status + (f", {failed} failed" if failed else ""), refresh=False)
+        bar.update()

@@ -1,0 +1,99 @@
+"""The order of a sweep. Pure.
+
+A machine's speed drifts by more than the differences that we look for, so the cells of a comparison
+run back to back, in an order that favours no arm, and each point's repeats spread over the run.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sgl_eagle.bench.sweep.results import Cell, Point, Results, Settings
+
+
+@dataclass(frozen=True)
+class Block:
+    """The cells that get the same requests, one after another."""
+
+    group: int
+    point: Point
+    repeat: int
+    arms: tuple[str, ...]
+
+    @property
+    def keys(self) -> set[tuple]:
+        return {(self.group, self.point, self.repeat, arm) for arm in self.arms}
+
+
+@dataclass(frozen=True)
+class Shift:
+    """Servers that are up together, and what they run."""
+
+    arms: tuple[str, ...]
+    blocks: tuple[Block, ...]
+
+
+def key_of(cell: Cell) -> tuple:
+    return cell.group, cell.point, cell.repeat, cell.arm
+
+
+def make_groups(arms: Sequence[str], side_by_side: int) -> list[list[str]]:
+    """The fewest groups of at most `side_by_side` arms, of even size, each with the baseline."""
+    baseline, *others = arms
+    if side_by_side < 2 or not others:
+        return [list(arms)]
+    count = math.ceil(len(others) / (side_by_side - 1))
+    edges = [len(others) * number // count for number in range(count + 1)]
+    return [[baseline, *others[start:end]] for start, end in itertools.pairwise(edges)]
+
+
+def _spread(settings: Settings) -> list[tuple[float, Point, int]]:
+    """Every point and repeat, by how far into the run it belongs, from 0 to 1."""
+    levels = zip(settings.concurrency, settings.repeats, strict=True)
+    return sorted(
+        ((repeat + 0.5) / repeats, Point(temperature, context, concurrency), repeat)
+        for temperature, context, (concurrency, repeats) in itertools.product(
+            settings.temperature, settings.context, levels
+        )
+        for repeat in range(repeats)
+    )
+
+
+def _rotated(arms: Sequence[str], repeat: int) -> tuple[str, ...]:
+    """Each arm takes each place in turn. Every other cycle runs backwards, to vary neighbours."""
+    cycle, first = divmod(repeat, len(arms))
+    order = (*arms[first:], *arms[:first])
+    return order[::-1] if cycle % 2 else order
+
+
+def shifts(results: Results) -> list[Shift]:
+    spread = _spread(results.settings)
+    if results.interleaved:
+        return [
+            Shift(tuple(arms), tuple(Block(group, p, r, _rotated(arms, r)) for _, p, r in spread))
+            for group, arms in enumerate(results.groups)
+        ]
+    # In turn: half the repeats on the way out and half on the way back, so a steady drift cancels.
+    (arms,) = results.groups
+    out = [Block(0, p, r, (arm,)) for arm in arms for when, p, r in spread if when <= 0.5]
+    back = [Block(0, p, r, (arm,)) for arm in arms[::-1] for when, p, r in spread if when > 0.5]
+    turns = itertools.groupby(out + back, key=lambda block: block.arms)
+    return [Shift(arm, tuple(blocks)) for arm, blocks in turns]
+
+
+def remaining(results: Results) -> list[Shift]:
+    """The blocks that lack a cell."""
+    done = set(map(key_of, results.cells))
+    left = [
+        Shift(shift.arms, tuple(block for block in shift.blocks if not block.keys <= done))
+        for shift in shifts(results)
+    ]
+    return [shift for shift in left if shift.blocks]
+
+
+def set_aside_unfinished(results: Results) -> None:
+    """A block is run again whole: its cells cannot be compared across a restart."""
+    again = {key for shift in remaining(results) for block in shift.blocks for key in block.keys}
+    results.set_aside += [cell for cell in results.cells if key_of(cell) in again]
+    results.cells = [cell for cell in results.cells if key_of(cell) not in again]

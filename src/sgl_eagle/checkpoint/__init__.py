@@ -1,0 +1,1 @@
+"""Drafter checkpoints: their layouts, their check, and the built-in weights."""

@@ -1,0 +1,74 @@
+"""The drafter that ships with the package, for the default model.
+
+Its output head is rows of the target's own, so the package leaves them out. They are cut again on
+first use, into an ordinary checkpoint in the cache. To ship a newly trained drafter:
+
+    python -m sgl_eagle.drafter.builtin DRAFTER_FOLDER
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.checkpoint.vocabulary import HEAD
+from sgl_eagle.common.cache import cache_dir, filling
+from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.models import read_config, tensor_shapes
+
+SHIPPED = Path(__file__).with_name("smollm2_135m")
+
+
+def _fingerprint(head: Any) -> str:
+    return hashlib.sha256(head.float().numpy().tobytes()).hexdigest()
+
+
+def _cut_head(target: Path, offsets: Any, config: dict[str, Any]) -> Any:
+    import torch
+
+    from sgl_eagle.checkpoint.writer import target_tensor
+
+    if read_config(target).get("vocab_size") == config["vocab_size"]:
+        head = target_tensor(target, HEAD)[offsets + torch.arange(len(offsets))]
+        if _fingerprint(head) == config["head_sha256"]:
+            return head
+    raise SglEagleError(
+        f"the built-in drafter was trained for SmolLM2-135M-Instruct, and {target} holds other "
+        "weights. Pass another --drafter, or --speculation off."
+    )
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return bool(read_config(folder)) and HEAD in tensor_shapes(folder / "model.safetensors")
+    except SglEagleError:
+        return False
+
+
+def builtin_drafter(target: Path) -> Path:
+    """The folder of the whole checkpoint. torch is imported only to build it."""
+    key = hashlib.sha256(str(target).encode())
+    for file in sorted([*SHIPPED.iterdir(), *target.glob("*.safetensors")]):
+        key.update(f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}".encode())
+    folder = cache_dir() / "drafters" / key.hexdigest()[:16]
+    if not _is_whole(folder):
+        from safetensors.torch import load_file
+
+        from sgl_eagle.checkpoint.writer import WEIGHTS, write_checkpoint
+
+        config = json.loads((SHIPPED / "config.json").read_text())
+        tensors = load_file(SHIPPED / WEIGHTS)
+        tensors[HEAD] = _cut_head(target, tensors["d2t"], config)
+        with filling(folder) as scratch:
+            write_checkpoint(scratch, config, tensors)
+    return folder
+
+
+def ship(drafter: Path) -> None:
+    from safetensors.torch import load_file
+
+    from sgl_eagle.checkpoint.writer import WEIGHTS, write_checkpoint
+
+    tensors = load_file(drafter / WEIGHTS)
+    config = {**read_config(drafter), "head_sha256": _fingerprint(tensors.pop(HEAD))}
+    write_checkpoint(SHIPPED, config, tensors)

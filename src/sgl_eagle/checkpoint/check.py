@@ -1,0 +1,123 @@
+"""Check a drafter against its target's config, and work out how SGLang must load it."""
+
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.layouts import (
+    actual_layout,
+    architecture,
+    claimed_layout,
+    section,
+    sglang_config,
+)
+from sgl_eagle.checkpoint.structure import canonical_names, check_settings, check_structure
+from sgl_eagle.checkpoint.target_layers import check_layers
+from sgl_eagle.checkpoint.vocabulary import check_vocabulary
+from sgl_eagle.checkpoint.weights import read_weights
+from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.models import read_config
+
+# The `sgl_eagle_version` that this release writes, and the newest that it reads.
+VERSION = 1
+# In a folder that `serve` made for SGLang, the link to the drafter that it stands for.
+SOURCE_LINK = ".source"
+_TARGET_SIZES = ("hidden_size", "vocab_size", "num_hidden_layers")
+
+
+def _target_facts(target: dict[str, Any], report: Report) -> dict[str, Any]:
+    """The target's config, with each size either an integer or absent."""
+    target = {"num_hidden_layers": target.get("num_layers"), **target}
+    if unknown := [key for key in _TARGET_SIZES if type(target.get(key)) is not int]:
+        report.warn(f"the target's {', '.join(unknown)} could not be read, and was not compared")
+    return {key: value for key, value in target.items() if key not in unknown}
+
+
+def _context(config: dict[str, Any]) -> int | None:
+    """As SGLang derives it."""
+    rope = section(config, "rope_parameters") or section(config, "rope_scaling")
+    length, factor = config.get("max_position_embeddings"), rope.get("factor", 1)
+    if type(length) is not int:
+        return None
+    scaled = isinstance(factor, int | float) and "original_max_position_embeddings" not in rope
+    return int(length * factor) if scaled else length
+
+
+def _compare_configs(given: dict[str, Any], target: dict[str, Any], report: Report) -> None:
+    config = report.config
+    if given.get("sgl_eagle_version", VERSION) not in range(1, VERSION + 1):
+        report.fault(
+            f"it has format version {given['sgl_eagle_version']!r}, and this release reads up to "
+            f"{VERSION}",
+            "Upgrade sgl-eagle.",
+        )
+    own, needed = _context(config), _context(target)
+    if own and needed and own < needed:
+        report.warn(
+            f"its max_position_embeddings covers {own} of the target's {needed} tokens. Longer "
+            "contexts are served, but acceptance may fall"
+        )
+    verifier = section(section(given, "speculators_config"), "verifier")
+    trained, served = architecture(verifier), architecture(target)
+    # A multimodal target has two names, of which `target` holds one.
+    if trained and served and trained != served and "text_config" not in target:
+        report.warn(
+            f"it was trained for {verifier.get('name_or_path')}, a {trained}, and the target is a "
+            f"{served}"
+        )
+    # It reads the target's hidden states and shares its embedding, so it must run in its type.
+    dtype = target.get("dtype") or target.get("torch_dtype")
+    if dtype in ("bfloat16", "float16") and dtype != config.get("dtype", config.get("torch_dtype")):
+        config.pop("torch_dtype", None)
+        config["dtype"] = dtype
+
+
+def _check(target: dict[str, Any], convention: str | None, eagle3: bool, report: Report) -> None:
+    given = read_config(report.folder)
+    if (claimed := claimed_layout(given)) is None:
+        kind = given.get("speculators_model_type") or architecture(given)
+        if kind is None and eagle3:
+            return report.fault(
+                "its config.json names no architecture",
+                'Restore it. For EAGLE-3 that is usually "architectures": '
+                '["LlamaForCausalLMEagle3"].',
+            )
+        return report.note(
+            f"this kind of drafter ({kind}) is not a known EAGLE-3 layout, so it is not checked",
+            "It goes to SGLang as it is, and may need a --speculative-algorithm.",
+        )
+    stored = read_weights(report.folder)
+    if (layout := actual_layout(claimed, stored)) is None:
+        kind, algorithm = "a whole model", "STANDALONE"
+        if "fc.weight" in canonical_names(stored).values():
+            kind, algorithm = "an EAGLE-1 or EAGLE-2 drafter", "EAGLE"
+        if not eagle3:
+            return report.note(f"it is {kind}, so it is not checked")
+        return report.fault(
+            f"it is {kind}, not an EAGLE-3 drafter",
+            f"Serve it with --speculative-algorithm {algorithm}, or pass another drafter.",
+        )
+
+    report.layout, report.config = str(layout), sglang_config(layout, given, report)
+    target = _target_facts(target, report)
+    _compare_configs(given, target, report)
+    check_layers(layout, target, convention, report)
+    if check_settings(report):
+        tensors = {new: stored[old] for old, new in canonical_names(stored).items()}
+        check_vocabulary(tensors, target, report)
+        quantised = (report.folder / "hf_quant_config.json").is_file()
+        check_structure(stored, target, quantised or bool(given.get("quantization_config")), report)
+    return None
+
+
+def check_drafter(
+    folder: Path, target: dict[str, Any], convention: str | None = None, eagle3: bool = True
+) -> Report:
+    """`target` is the target's config. `eagle3` is whether the drafter is to run as EAGLE-3."""
+    source = folder / SOURCE_LINK
+    report = Report(source.readlink() if source.is_symlink() else folder)
+    try:
+        _check(target, convention, eagle3, report)
+    except SglEagleError as error:
+        report.fault(str(error).removesuffix("."))
+    return report

@@ -1,0 +1,132 @@
+"""The EAGLE-3 checkpoint layouts: how to tell them apart, and each one's config in SGLang's terms.
+
+docs/drafter-layouts.md has the table.
+"""
+
+from collections.abc import Collection
+from enum import StrEnum
+from typing import Any
+
+from sgl_eagle.checkpoint.findings import Report
+
+LLAMA = "LlamaForCausalLMEagle3"
+MLA = "Eagle3DeepseekV2ForCausalLM"
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# What a plain model and an EAGLE-1 drafter call themselves too.
+PLAIN_LLAMA = "LlamaForCausalLM"
+
+
+class Layout(StrEnum):
+    SPECFORGE = "SpecForge"
+    MODELOPT = "ModelOpt"
+    TORCHSPEC = "TorchSpec MLA"
+    SPECULATORS = "speculators"
+    SAFEAILAB = "SafeAILab"
+    ANGELSLIM = "AngelSlim"
+
+
+_BY_ARCHITECTURE = {
+    LLAMA: Layout.SPECFORGE,
+    MLA: Layout.TORCHSPEC,
+    PLAIN_LLAMA: Layout.SAFEAILAB,
+    "Eagle3Speculator": Layout.SPECULATORS,
+    "Eagle3DraftModel": Layout.SPECULATORS,
+    "Eagle3LlamaForCausalLM": Layout.ANGELSLIM,
+}
+# The settings of speculators' own that SGLang, as patched, reads under the same name.
+_SPECULATORS_KEYS = (
+    *("draft_vocab_size", "target_hidden_size", "embed_requires_grad", LAYER_IDS),
+    *("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"),
+    *("dtype", "torch_dtype", "quantization_config"),
+)
+
+
+def section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    value = config.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def architecture(config: dict[str, Any]) -> str | None:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else None
+
+
+def claimed_layout(config: dict[str, Any]) -> Layout | None:
+    """From the config alone, so that no weights are read of a drafter of another kind."""
+    if "speculators_model_type" in config:
+        return Layout.SPECULATORS if config["speculators_model_type"] == "eagle3" else None
+    if section(config, "eagle_config").get("use_aux_hidden_state") is False:
+        return None  # It reads the final hidden state, as EAGLE-1 does.
+    return _BY_ARCHITECTURE.get(architecture(config) or "")
+
+
+def actual_layout(claimed: Layout, names: Collection[str]) -> Layout | None:
+    if claimed is Layout.SPECFORGE and not any("midlayer." in name for name in names):
+        return Layout.MODELOPT
+    if claimed is Layout.SAFEAILAB and not any(
+        "midlayer." in name or "hidden_norm" in name for name in names
+    ):
+        return None
+    return claimed
+
+
+def _flatten_speculators(given: dict[str, Any], report: Report) -> dict[str, Any]:
+    config = section(given, "transformer_layer_config") | {
+        key: given[key] for key in _SPECULATORS_KEYS if given.get(key) is not None
+    }
+    config = {key: value for key, value in config.items() if value is not None}
+    if config.setdefault("model_type", "qwen3") == "qwen3":
+        config = {"head_dim": 128, **config, "qk_norm": True}
+    elif config["model_type"] != "llama":
+        report.fault(
+            f"its decoder layer is of type {config['model_type']}",
+            "Use a drafter with a llama or qwen3 layer.",
+        )
+    rope = section(config, "rope_parameters")
+    if "sliding_attention" in rope:
+        config["rope_parameters"] = rope["sliding_attention"]
+
+    kinds, window = config.pop("layer_types", []), config.pop("sliding_window", None)
+    config.pop("use_sliding_window", None)
+    if isinstance(kinds, list) and "sliding_attention" in kinds and isinstance(window, int):
+        if "full_attention" in kinds:
+            report.warn(
+                f"only some of its layers were trained with a window of {window} tokens. All "
+                "will see the whole context, so acceptance may fall beyond that length"
+            )
+        else:
+            # SGLang's window does not count the token itself.
+            report.flags.append(f"--speculative-draft-window-size={max(window - 1, 1)}")
+            report.note(f"it attends to the last {window} tokens, as it was trained to")
+    return config
+
+
+def _translate_norm_output(config: dict[str, Any], report: Report) -> None:
+    """To SpecForge it is "norm before the head", to all others "feed back the normed state"."""
+    normed = config["norm_output"]
+    config["norm_output"] = bool(config.get("feed_back_normed"))
+    if not normed:
+        config["norm_before_head"] = False
+        report.note("norm_output is false, which to SpecForge means no norm before the head")
+    elif not config["norm_output"]:
+        report.note(
+            "norm_output is read as SpecForge trains it: a norm before the head only",
+            'If another trainer fed the normed state back, add "feed_back_normed": true to '
+            "config.json.",
+        )
+
+
+def sglang_config(layout: Layout, given: dict[str, Any], report: Report) -> dict[str, Any]:
+    """A copy of the config, with every key where SGLang looks and meaning what it does there."""
+    config = _flatten_speculators(given, report) if layout is Layout.SPECULATORS else dict(given)
+    if layout is Layout.SPECFORGE and "norm_output" in config:
+        _translate_norm_output(config, report)
+    config["architectures"] = [MLA if layout is Layout.TORCHSPEC else LLAMA]
+    config.setdefault("model_type", "deepseek_v3" if layout is Layout.TORCHSPEC else "llama")
+    # SGLang takes these keys' presence for a value.
+    for key in ("target_hidden_size", "head_dim", "num_key_value_heads", "rope_theta"):
+        if key in config and config[key] is None:
+            del config[key]
+    if layout is not Layout.TORCHSPEC:
+        config.pop("auto_map", None)  # The producer's classes, which SGLang does not run.
+    return config

@@ -1,0 +1,56 @@
+"""Hand a checked drafter to SGLang.
+
+The user's files are never changed. Where SGLang would misread their config, it gets a folder in
+the cache that holds the translated config and links to the weights.
+"""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from sgl_eagle.checkpoint.check import SOURCE_LINK, check_drafter
+from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.weights import weight_files
+from sgl_eagle.common.cache import cache_dir, filling
+from sgl_eagle.common.console import say
+from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.models import Model, read_config
+
+
+def _reads_right(report: Report) -> bool:
+    try:
+        return json.loads((report.folder / "config.json").read_text("utf-8")) == report.config
+    except ValueError:  # transformers reads only UTF-8 with no byte-order mark.
+        return False
+
+
+def served_folder(report: Report) -> Path:
+    """For a drafter that was found good."""
+    source = report.folder.absolute()
+    if _reads_right(report):
+        return source
+    files = [*weight_files(source), *source.glob("*.py"), *source.glob("*quant*config.json")]
+    links = {SOURCE_LINK: source, **{file.name: file for file in sorted(files)}}
+    config = json.dumps(report.config, indent=2) + "\n"
+    key = hashlib.sha256(f"{config}{links}".encode()).hexdigest()[:16]
+    folder = cache_dir() / "drafters" / key
+    if not all(os.path.exists(folder / name) for name in (*links, "config.json")):  # noqa: PTH110
+        with filling(folder) as scratch:
+            for name, file in links.items():
+                (scratch / name).symlink_to(file)
+            (scratch / "config.json").write_text(config)
+    return folder
+
+
+def admit(folder: Path, target: Model, convention: str | None, eagle3: bool) -> Report:
+    """`serve`'s check: refuse a faulty drafter, and say what was found in any other."""
+    has_config = not target.left_to_sglang and (target.locate() / "config.json").is_file()
+    config = read_config(target.locate()) if has_config else {}
+    report = check_drafter(folder, config, convention, eagle3)
+    if report.faults:
+        faults = "".join(f"\n  - {fault}" for fault in report.faults)
+        raise SglEagleError(f"the drafter {report.folder} cannot be served:{faults}")
+    for topic, fact in [*report.facts().items(), *((f.level, f) for f in report.findings)]:
+        say(f"{topic + ':':<12} {fact}")
+    return report

@@ -1,0 +1,121 @@
+"""Models on disk: finding one by folder or Hugging Face id, and reading its files without torch."""
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.common.errors import SglEagleError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# A repository often holds its weights again in other formats, at several times the size.
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+_WEIGHT_FORMATS = ["*.safetensors", "*.bin", "*.pt"]
+_OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "training_args.bin"]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model as the user named it. `role` is what error messages call it."""
+
+    name: str
+    role: str = "model"
+    revision: str | None = None
+    download_dir: str | None = None
+
+    @property
+    def left_to_sglang(self) -> bool:
+        """Object stores, single files and ModelScope have their own loaders in SGLang."""
+        modelscope = os.environ.get("SGLANG_USE_MODELSCOPE", "").lower() in ("1", "true")
+        return "://" in self.name or Path(self.name).is_file() or modelscope
+
+    def locate(self) -> Path:
+        """The folder that holds the config. For a hub model, nothing else need be there yet."""
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            if not any((folder / name).is_file() for name in ("config.json", "params.json")):
+                raise SglEagleError(f"the {self.role} folder {folder} has no config.json")
+            return folder.absolute()
+        if not _HUB_ID.fullmatch(self.name):
+            raise SglEagleError(f"the {self.role} folder {self.name} does not exist")
+        return Path(self._from_hub("hf_hub_download", filename="config.json")).parent
+
+    def fetch(self, *, weights: bool = True) -> Path:
+        """The folder with all that serving needs, downloaded if need be."""
+        folder = self.locate()
+        if not Path(self.name).expanduser().is_dir():
+            for pattern in _WEIGHT_FORMATS:
+                wanted = [*_SMALL_FILES, pattern] if weights else _SMALL_FILES
+                folder = self._snapshot(folder.name, wanted)
+                if not weights or any(folder.glob(pattern)):
+                    break
+        if weights and not has_weights(folder):
+            raise SglEagleError(f"the {self.role} {self.name} has no weights (*.safetensors)")
+        return folder
+
+    def _snapshot(self, commit: str, wanted: list[str]) -> Path:
+        """The files of the config's commit. A mirror may name a newer one that it does not hold."""
+        patterns = {"allow_patterns": wanted, "ignore_patterns": _OTHER_COPIES}
+        try:
+            return Path(replace(self, revision=commit)._from_hub("snapshot_download", **patterns))
+        except SglEagleError:
+            # With the hub out of reach, the client turns to its cache only for a branch or a tag.
+            return Path(self._from_hub("snapshot_download", **patterns))
+
+    def _from_hub(self, function: str, **arguments: Any) -> str:
+        import huggingface_hub
+
+        try:
+            return getattr(huggingface_hub, function)(
+                self.name, revision=self.revision, cache_dir=self.download_dir, **arguments
+            )
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise SglEagleError(
+                f"the {self.role} {self.name} is not a folder here, and Hugging Face did not "
+                f"give it: {cause}\nCheck the name. For a gated or private model, set HF_TOKEN."
+            ) from None
+
+
+def has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FORMATS)
+
+
+def read_config(folder: Path, *, outer: bool = False) -> dict[str, Any]:
+    """The language model's config. A multimodal model nests it; `outer` keeps the nesting."""
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+        return {**config, **({} if outer else config.get("text_config") or {})}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise SglEagleError(f"cannot read {path}: {error}. It must hold one JSON object.") from None
+
+
+def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and each tensor's entry."""
+    try:
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if length > file.stat().st_size:
+                raise ValueError("it has no safetensors header")
+            header = json.loads(stream.read(length))
+        header.pop("__metadata__", None)
+        end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        if file.stat().st_size < end:
+            raise ValueError(f"it has {file.stat().st_size} of {end} bytes")
+        fields = ("dtype", "shape", "data_offsets")
+        return 8 + length, {name: {key: e[key] for key in fields} for name, e in header.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SglEagleError(f"{file} is damaged: {error}. Download or copy it again.") from None
+
+
+def tensor_shapes(file: Path) -> dict[str, list[int]]:
+    return {name: entry["shape"] for name, entry in safetensors_header(file)[1].items()}
+
+
+def count_parameters(folder: Path) -> int:
+    files = folder.glob("model*.safetensors")
+    return sum(math.prod(shape) for file in files for shape in tensor_shapes(file).values())

@@ -1,0 +1,148 @@
+"""The target's tokenizer and chat template, and how they lay out a turn."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.models import Model
+from sgl_eagle.common.think_tags import FORMATS, HARMONY_PARSER
+
+_QUESTION, _THOUGHT, _ANSWER = "QuestionGoesHere", "ThoughtGoesHere", "AnswerGoesHere"
+
+
+class Unusable(SglEagleError):
+    """One prompt gives no sample. Others still may."""
+
+
+class Frame(NamedTuple):
+    """What a model writes before its reasoning, and between that and its answer."""
+
+    before: str
+    between: str
+
+
+def from_user(message: str) -> Prompt:
+    return [{"role": "user", "content": message}]
+
+
+class Template:
+    """Loads on first use. A server that gives token ids for a file of prompts needs none."""
+
+    def __init__(
+        self, model: Model | Path, trust_remote_code: bool, variables: dict[str, Any] | None = None
+    ) -> None:
+        self._model = model
+        self._trust_remote_code = trust_remote_code
+        self.variables = variables or {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        model = self._model
+        try:
+            folder = model if isinstance(model, Path) else model.fetch(weights=False)
+            tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=self._trust_remote_code
+            )
+            tokenizer.get_chat_template()
+        except (SglEagleError, OSError, ValueError, ImportError) as error:
+            raise SglEagleError(
+                f"this run needs the tokenizer and chat template of --target: {error}"
+            ) from None
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def render(self, chat: Prompt, add_generation_prompt: bool = True) -> str:
+        render = self.tokenizer.apply_chat_template
+        ours = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        try:
+            return render(chat, **self.variables | ours)
+        except Exception as error:  # A template is a program, so it can raise anything.
+            raise Unusable(f"the chat template refused it: {error}") from None
+
+    def prompt(self, chat: Prompt) -> list[int]:
+        return self.encode(self.render(chat))
+
+    @functools.cached_property
+    def user_turn(self) -> list[int]:
+        """A prompt that is cut off just where the user's words would begin."""
+        return self.encode(self.render(from_user(_QUESTION)).partition(_QUESTION)[0])
+
+    @functools.cached_property
+    def end_of_user_turn(self) -> int | None:
+        return self._control_token(self.render(from_user(_QUESTION)).partition(_QUESTION)[2])
+
+    def _control_token(self, text: str) -> int | None:
+        """The token that `text` starts with, if it is no ordinary one."""
+        first = self.encode(text.strip())[:1]
+        return first[0] if first and first[0] in self.tokenizer.get_added_vocab().values() else None
+
+    def _answered(self, *later: dict[str, str], **fields: str) -> str:
+        turn = {"role": "assistant", "content": _ANSWER, **fields}
+        with contextlib.suppress(Unusable):
+            return self.render([*from_user(_QUESTION), turn, *later], add_generation_prompt=False)
+        return ""
+
+    @functools.cached_property
+    def end_of_reply(self) -> int | None:
+        """GLM's template writes nothing after a reply: the model ends by opening the next turn."""
+        for rendered in (self._answered(), self._answered(*from_user(_QUESTION))):
+            if (token := self._control_token(rendered.partition(_ANSWER)[2])) is not None:
+                return token
+        return self.tokenizer.eos_token_id
+
+    def _written(self, **fields: str) -> str | None:
+        """What the template puts between the prompt and the answer of a finished turn."""
+        prompt, rendered = self.render(from_user(_QUESTION)), self._answered(**fields)
+        if not rendered.startswith(prompt) or _ANSWER not in rendered:
+            return None
+        return rendered[len(prompt) :].partition(_ANSWER)[0]
+
+    @functools.cached_property
+    def _think_tags(self) -> tuple[str, str] | None:
+        source, vocabulary = self.tokenizer.get_chat_template(), self.tokenizer.get_added_vocab()
+        for known in (source, vocabulary):
+            for opening, closing, parser in FORMATS:
+                if parser == HARMONY_PARSER and closing in known:
+                    return f"{opening}<|message|>", f"<|end|><|start|>assistant{closing}<|message|>"
+                if closing in known:
+                    return opening, closing
+        return None
+
+    @functools.cached_property
+    def opens_thinking(self) -> bool:
+        prompt = self.render(from_user(_QUESTION)).rstrip()
+        return self._think_tags is not None and prompt.endswith(self._think_tags[0])
+
+    @functools.cached_property
+    def frames(self) -> list[Frame]:
+        """The ways in which this model may frame its reasoning, the likeliest first.
+
+        Many templates drop the reasoning of a finished turn, and so show only the tags.
+        """
+        frames = []
+        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+        before, shown, between = (self._written(**fields) or "").partition(_THOUGHT)
+        if shown:
+            frames.append(Frame(before, between))
+        if self._think_tags:
+            opening, closing = self._think_tags
+            for gap in ("", "\n"):
+                before = "" if self.opens_thinking else opening + gap
+                frames.append(Frame(before, gap + closing + 2 * gap))
+        return list(dict.fromkeys(frames))
+
+    @functools.cached_property
+    def answer_starts(self) -> list[str]:
+        """What may come before an answer that has no reasoning, the likeliest first."""
+        starts = ["", self._written(), *(frame.before + frame.between for frame in self.frames)]
+        return [start for start in dict.fromkeys(starts) if start is not None]

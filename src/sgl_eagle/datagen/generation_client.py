@@ -1,0 +1,160 @@
+"""One sample from a server that speaks the OpenAI API.
+
+The target invents a prompt when its chat template is cut off where a user's message would begin.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sgl_eagle.check.evidence import Reply, read_whole
+from sgl_eagle.check.probe import CHAT
+from sgl_eagle.client.http import Client, RequestError, retrying
+from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.common.console import say
+from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.think_tags import ANY_TAG
+from sgl_eagle.datagen.chat_template import Template, Unusable, from_user
+from sgl_eagle.datagen.corpus import Sample
+from sgl_eagle.datagen.retokenize import Rebuilder, Usage
+from sgl_eagle.datagen.sets import SeenPrompts
+from sgl_eagle.datagen.settings import GenerateSettings
+
+T = TypeVar("T")
+
+PROMPT_TOKENS = 128
+PROMPT_ATTEMPTS = 50
+_REFUSED = (400, 413, 422)
+_INTERRUPTED = ("abort", "error", "server_interrupted")
+
+
+@dataclass(frozen=True)
+class Written(Sample):
+    """A sample, and how it came."""
+
+    reasoned: bool
+    rebuilt: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    reply: Reply
+    usage: Usage | None
+    ids: tuple[list[int], list[int]] | None  # the prompt's and the response's
+
+
+def read_answer(body: Any) -> Answer:
+    reply, choice, counts = read_whole(body), body["choices"][0], body.get("usage") or {}
+    usage = Usage(counts.get("prompt_tokens") or 0, counts.get("completion_tokens") or 0)
+    # SGLang's places first, then vLLM's.
+    prompt = choice.get("prompt_token_ids") or body.get("prompt_token_ids") or []
+    response = choice.get("response_token_ids") or choice.get("token_ids") or []
+    if not all(type(token) is int and token >= 0 for token in prompt + response):
+        raise ValueError("its token ids are not whole numbers")
+    whole = prompt and response and (not all(usage) or usage == (len(prompt), len(response)))
+    return Answer(reply, usage if all(usage) else None, (prompt, response) if whole else None)
+
+
+def _seed(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+class Author:
+    """Its methods raise Unusable for a fault of one prompt, and RequestError for the server's."""
+
+    def __init__(
+        self, client: Client, template: Template, settings: GenerateSettings, model: str = "default"
+    ) -> None:
+        self._client = client
+        self._template = template
+        self._settings = settings
+        self._model = model
+        self._rebuilder = Rebuilder(template)
+        # Fields outside the OpenAI API go to a server until it proves to refuse them.
+        self.extensions = True
+        self.seen_prompts: SeenPrompts | None = None
+        self.retried = 0
+
+    def _note_retry(self, error: RequestError) -> None:
+        self.retried += 1
+        if self.retried.bit_count() == 1:  # Ever more rarely: an outage fails every request.
+            say(f"retrying ({self.retried} so far): {error}")
+
+    async def _post(self, route: str, body: Any, read: Callable[[Any], T], retries: int) -> T:
+        where = self._client.url + route
+
+        async def attempt() -> T:
+            answer = await self._client.post(route, {"model": self._model, **body})
+            try:
+                if (finish := answer["choices"][0].get("finish_reason")) in _INTERRUPTED:
+                    raise RequestError(f"{where} gave up on the reply: {finish}", 200)
+                return read(answer)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                message = f"{where} did not answer as the OpenAI API does ({error})"
+                raise RequestError(f"{message}: {answer!r:.200}", 200) from None
+
+        try:
+            return await retrying(attempt, retries, self._note_retry)
+        except RequestError as error:
+            if error.status in _REFUSED:
+                raise Unusable(str(error)) from None
+            raise
+
+    async def invent(self, number: int, attempt: int) -> str:
+        """A prompt that runs into the limit is kept: another would cost as much as an answer."""
+        body = {
+            "prompt": self._template.user_turn,
+            "max_tokens": PROMPT_TOKENS,
+            "temperature": 1.0,
+            "top_p": 0.95,
+            "seed": _seed(self._settings.seed, number, attempt),
+        }
+        if self.extensions and self._template.end_of_user_turn is not None:
+            body["stop_token_ids"] = [self._template.end_of_user_turn]
+
+        def read(answer: Any) -> str:
+            text = answer["choices"][0]["text"]
+            # A model that was not stopped goes on to think about its own prompt.
+            return text[: tag.start() if (tag := ANY_TAG.search(text)) else None].strip()
+
+        try:
+            return await self._post("/v1/completions", body, read, self._settings.retries)
+        except RequestError as error:
+            if error.status not in (404, 405):
+                raise
+            raise SglEagleError(f"{error}\nIt cannot invent prompts: give --prompts.") from None
+
+    async def _new_prompt(self, number: int) -> Prompt:
+        self.seen_prompts = seen = self.seen_prompts or SeenPrompts()
+        for attempt in range(PROMPT_ATTEMPTS):
+            text = await self.invent(number, attempt)
+            if text and seen.add(self._template.prompt(from_user(text))):
+                return from_user(text)
+        raise SglEagleError(
+            f"the model wrote no new prompt in {PROMPT_ATTEMPTS} attempts. Give --prompts."
+        )
+
+    async def write(self, number: int, given: Prompt | None, *, trial: bool = False) -> Written:
+        """A trial is greedy, as the live check's questions are, and is not retried for long."""
+        settings, chat = self._settings, given or await self._new_prompt(number)
+        body = {
+            "messages": chat,
+            "max_tokens": settings.max_tokens,
+            "temperature": 0 if trial else settings.temperature,
+            "seed": _seed(settings.seed, number),
+        }
+        if self._template.variables:
+            body["chat_template_kwargs"] = self._template.variables
+        if self.extensions:
+            body["return_token_ids"] = True
+        retries = min(settings.retries, 2) if trial else settings.retries
+        answer = await self._post(CHAT, body, read_answer, retries)
+        reply = answer.reply
+        if reply.finish not in ("stop", "length", "tool_calls"):
+            raise Unusable(f"the reply ended with the finish reason {reply.finish!r}")
+        if not answer.ids and reply.blank:
+            raise Unusable("the reply is empty")
+        prompt, response = answer.ids or self._rebuilder.rebuild(chat, reply, answer.usage)
+        truncated = reply.finish == "length"
+        return Written(number, prompt, response, truncated, bool(reply.thoughts), not answer.ids)

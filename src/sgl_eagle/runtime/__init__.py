@@ -1,0 +1,1 @@
+"""All that runs inside SGLang's processes. Only the patched tree imports it."""

@@ -1,0 +1,135 @@
+"""The pass of `kv_only.py` on the Triton kernels: two products, and a launch around each."""
+
+import functools
+import logging
+from typing import Any
+
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+from torch import Tensor
+
+from sgl_eagle.kernels.norm_concat import MAX_PARTS, MAX_WIDTH, norm_concat
+from sgl_eagle.kernels.rope_store import rope_store
+from sgl_eagle.runtime.speculation.drafting.kv_only import project_kv
+from sgl_eagle.runtime.speculation.kernels import uses_triton
+
+logger = logging.getLogger(__name__)
+
+# These differ only in how they fill their table of cosines and sines.
+_ROTATIONS = (
+    "RotaryEmbedding",
+    "DeepseekScalingRotaryEmbedding",
+    "DynamicNTKAlphaRotaryEmbedding",
+    "DynamicNTKScalingRotaryEmbedding",
+    "Llama3RotaryEmbedding",
+    "YaRNScalingRotaryEmbedding",
+)
+
+
+def _is_mla(model: Any) -> bool:
+    return hasattr(model, "midlayer")
+
+
+def _layer(model: Any) -> Any:
+    return model.midlayer if _is_mla(model) else model.layers[0]
+
+
+def _rotation(attention: Any) -> Any:
+    """A drafter that norms its heads holds the rotation one level down, beside the norms."""
+    return getattr(attention.rotary_emb, "rotate", attention.rotary_emb)
+
+
+def obstacle(model: Any, pool: Any) -> str | None:
+    """Why the kernels do not cover a drafter that `kv_only.obstacle` has let through."""
+    layer = _layer(model)
+    attention, weight = layer.self_attn, layer.hidden_norm.weight
+    norms = [layer.hidden_norm, *(model.fc_norm or ())]
+    if (rotation := type(_rotation(attention)).__name__) not in _ROTATIONS:
+        return f"its rotation is a {rotation}"
+    if len(model.fc_norm or ()) > MAX_PARTS:
+        return f"it norms more than {MAX_PARTS} of the target's layers"
+    if max(norm.hidden_size for norm in norms) > MAX_WIDTH:
+        return f"it is more than {MAX_WIDTH} wide"
+    if model.embed_tokens.weight.dtype != weight.dtype:
+        return f"its embedding holds {model.embed_tokens.weight.dtype}"
+    if pool.dtype != weight.dtype and weight.is_cpu:
+        return "Triton's interpreter rounds to FP8 wrongly"
+    if _is_mla(model):
+        if attention.use_dsa or not pool.supports_external_mla_kv_write:
+            return "its cache has a writer of its own"
+    elif pool.kv_cache_layout != "nhd":
+        return f"its cache's layout is {pool.kv_cache_layout}"
+    elif pool.is_quantized_kv_cache or attention.attn.k_scale is not None:
+        return "its cache is scaled"
+    return None
+
+
+@functools.cache
+def _is_covered(model: Any) -> bool:
+    if reason := obstacle(model, get_token_to_kv_pool()):
+        logger.info("SGLang's kernels write the drafter's K and V, because %s.", reason)
+    else:
+        logger.info("Writing the drafter's K and V with the triton kernels.")
+    return reason is None
+
+
+def write_kv(model: Any, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Tensor | None:
+    """Return the drafter's input state, or None to leave the pass to SGLang's own code."""
+    has_images = forward_batch.mm_input_embeds is not None
+    if not uses_triton() or has_images or not len(input_ids) or not _is_covered(model):
+        return None
+    layer, embedding = _layer(model), model.embed_tokens
+    state = _input_state(model, forward_batch.spec_info.hidden_states)
+    # A sharded embedding is summed across the ranks before its norm.
+    ids, rows = (
+        (None, embedding(input_ids)) if embedding.tp_size > 1 else (input_ids, embedding.weight)
+    )
+    norm = layer.hidden_norm
+    inputs = norm_concat(
+        ids, norm.variance_epsilon, rows, layer.input_layernorm.weight, state, norm.weight
+    )
+    store = _store_latent if _is_mla(model) else _store_heads
+    store(layer.self_attn, project_kv(layer.self_attn, inputs), forward_batch, positions)
+    return state
+
+
+def _input_state(model: Any, layers: Tensor) -> Tensor:
+    if layers.shape[1] == model.config.hidden_size:
+        return layers
+    if getattr(model, "input_norm", None) is not None:
+        layers = model.input_norm(layers)
+    if (norms := model.fc_norm) is not None:
+        chunks = zip(layers.chunk(len(norms), dim=1), norms, strict=True)
+        parts = (tensor for chunk, norm in chunks for tensor in (chunk, norm.weight))
+        layers = norm_concat(None, norms[0].variance_epsilon, *parts)
+    return model._fc_gatherer(model.fc(layers)[0]) if _is_mla(model) else model.fc(layers)
+
+
+def _store_heads(attention: Any, kv: Tensor, forward_batch: Any, positions: Tensor) -> None:
+    rotation, norm = _rotation(attention), getattr(attention.rotary_emb, "k_norm", None)
+    rope_store(
+        *kv.unflatten(1, (2, -1, attention.head_dim)).unbind(1),
+        *get_token_to_kv_pool().get_kv_buffer(attention.attn.layer_id),
+        forward_batch.out_cache_loc,
+        positions,
+        rotation.cos_sin_cache,
+        interleaved=not rotation.is_neox_style,
+        k_weight=None if norm is None else norm.weight,
+        eps=0.0 if norm is None else norm.variance_epsilon,
+    )
+
+
+def _store_latent(attention: Any, kv: Tensor, forward_batch: Any, positions: Tensor) -> None:
+    cache = get_token_to_kv_pool().get_key_buffer(attention.attn_mha.layer_id)
+    rank, rotation, norm = attention.kv_lora_rank, attention.rotary_emb, attention.kv_a_layernorm
+    rope_store(
+        kv[:, None, rank:],
+        kv[:, None, :rank],
+        cache[..., rank:],
+        cache[..., :rank],
+        forward_batch.out_cache_loc,
+        positions,
+        rotation.cos_sin_cache,
+        interleaved=not rotation.is_neox_style,
+        v_weight=norm.weight,
+        eps=norm.variance_epsilon,
+    )

@@ -1,0 +1,122 @@
+"""Acceptance figures that are current, and right while the depth changes."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+from sglang.srt.runtime_context import get_parallel, get_spec
+
+from sgl_eagle.runtime.speculation.tally import Tally
+
+logger = logging.getLogger(__name__)
+
+
+def correct_proposed_drafts(meta_info: dict[str, Any], proposed: int | None) -> None:
+    """Replace SGLang's estimate in a finished request's statistics by the count."""
+    if proposed is not None and "spec_num_proposed_drafts" in meta_info:
+        meta_info["spec_num_proposed_drafts"] = proposed
+        meta_info["spec_accept_rate"] = meta_info["spec_num_correct_drafts"] / max(proposed, 1)
+
+
+class _Exporter:
+    """Our Prometheus metrics, under SGLang's labels."""
+
+    def __init__(self, labels: dict[str, Any]) -> None:
+        # Imported late: SGLang sets up multi-process metrics before the first import.
+        from prometheus_client import Counter, Gauge
+
+        def counter(name: str, text: str, *own_label: str) -> Any:
+            return Counter(f"sgl_eagle:{name}_total", text, [*labels, *own_label])
+
+        self._labels = values = list(labels.values())
+        self._proposed = counter("proposed_drafts", "Drafts sent to the target.").labels(*values)
+        self._accepted = counter("accepted_drafts", "Drafts that it accepted.").labels(*values)
+        self._switches = counter("depth_switches", "Changes of draft depth.").labels(*values)
+        self._rounds = counter("rounds", "Decode rounds, counted per request.", "depth")
+        self._tried_at = counter("proposed_by_position", "Rounds drafted this deep.", "position")
+        self._passed_at = counter("accepted_by_position", "Rounds accepted this deep.", "position")
+        self._depth = Gauge(
+            "sgl_eagle:depth",
+            "The last round's depth.",
+            list(labels),
+            multiprocess_mode="mostrecent",
+        ).labels(*values)
+
+    def record(self, depth: int, switched: bool, proposed: int, accepted: Sequence[int]) -> None:
+        self._depth.set(depth)
+        self._switches.inc(switched)
+        self._proposed.inc(proposed)
+        self._accepted.inc(sum(accepted))
+        self._rounds.labels(*self._labels, depth).inc(len(accepted))
+        for at in range(1, depth + 1):
+            self._tried_at.labels(*self._labels, at).inc(len(accepted))
+            self._passed_at.labels(*self._labels, at).inc(sum(run >= at for run in accepted))
+
+
+class Acceptance:
+    """Updates SGLang's figures after every round, where it would wait for its next log line."""
+
+    def __init__(self, reporter: Any) -> None:
+        self._reporter = reporter
+        self.tally = Tally()
+        self.proposed = 0  # in this log interval
+        self._warned = False
+
+    @cached_property
+    def _exporter(self) -> _Exporter:
+        return _Exporter(self._reporter.metrics_collector.labels)
+
+    def record(self, live: Sequence[bool], result: Any) -> None:
+        """Count a round, in SGLang's figures too, for the rows whose tokens are still wanted."""
+        reporter, spec, requests = self._reporter, get_spec(), sum(live)
+        if not requests:
+            return
+        accepted = list(compress(result.num_correct_drafts_per_req_cpu or [], live))
+        reporter.update_spec_metrics(
+            requests,
+            sum(accepted),
+            num_accept_tokens=sum(accepted) + requests * result.num_non_draft_tokens_per_req,
+            num_block_accept_tokens=result.num_block_accept_tokens,
+            num_cap_tokens=result.num_cap_tokens,
+        )
+        drafts = (result.speculative_num_draft_tokens or 1) - 1
+        is_tree = (spec.speculative_eagle_topk or 1) > 1 and "EAGLE" in spec.speculative_algorithm
+        depth = spec.speculative_num_steps if is_tree else drafts
+        switches = self.tally.switches
+        self.tally.record(depth, accepted)
+        self._warn_of_a_wrong_drafter()
+
+        interval_is_new = reporter.spec_num_forward_ct == requests
+        self.proposed = requests * drafts + (0 if interval_is_new else self.proposed)
+        if reporter.current_scheduler_metrics_enabled:
+            switched = self.tally.switches > switches
+            self._exporter.record(depth, switched, requests * drafts, accepted)
+            stats, collector = reporter.stats, reporter.metrics_collector
+            stats.spec_accept_length = (
+                reporter.spec_num_accept_tokens / reporter.spec_num_forward_ct
+            )
+            stats.spec_accept_rate = reporter.spec_num_correct_drafts / max(self.proposed, 1)
+            collector._log_gauge(collector.spec_accept_length, stats.spec_accept_length)
+            collector._log_gauge(collector.spec_accept_rate, stats.spec_accept_rate)
+
+    def _warn_of_a_wrong_drafter(self) -> None:
+        if self._warned or not self.tally.drafter_looks_wrong:
+            return
+        self._warned = True
+        drafter = get_spec().speculative_draft_model_path
+        if drafter is not None and get_parallel().tp_rank == 0:
+            logger.warning(
+                "Almost no drafts are accepted, so the drafter may not fit this model. Run: "
+                "sgl-eagle drafter check %s --target MODEL",
+                drafter,
+            )
+
+    @property
+    def mean_length(self) -> float | None:
+        """Tokens per round since the last cache flush."""
+        reporter = self._reporter
+        rounds = reporter.spec_total_num_forward_ct + reporter.spec_num_forward_ct
+        tokens = reporter.spec_total_num_accept_tokens + reporter.spec_num_accept_tokens
+        return tokens / rounds if rounds else None

@@ -1,0 +1,1 @@
+"""Which depth each round drafts at. It imports neither SGLang nor torch."""

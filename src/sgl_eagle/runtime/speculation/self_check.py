@@ -1,0 +1,64 @@
+"""At start, compare each Triton kernel with its reference on this device, or else use torch."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_device, get_exec, get_parallel, get_spec
+
+from sgl_eagle.kernels.norm_concat import MAX_WIDTH
+from sgl_eagle.kernels.support.agreement import find_fault
+from sgl_eagle.kernels.support.catalog import KERNELS, PLAIN_KERNELS
+from sgl_eagle.kernels.support.kernel import Shape
+from sgl_eagle.runtime.speculation.kernels import fall_back_to_torch, uses_triton
+from sgl_eagle.runtime.speculation.sampling import draws_exactly
+from sgl_eagle.runtime.speculation.settings import uses_our_worker
+
+logger = logging.getLogger(__name__)
+
+
+def check_kernels(target: Any, worker: Any) -> None:
+    """Every rank calls this with its target's ModelConfig, and its speculative worker if any."""
+    if not draws_exactly():
+        return
+    ranks = get_parallel().world_group
+    if not uses_triton():
+        if ranks.rank_in_group == 0:
+            logger.info("Using the torch kernels.")
+        return
+
+    drafts = worker is not None and uses_our_worker(get_spec())
+    kernels = KERNELS if drafts else PLAIN_KERNELS
+    shape = _shape(target, worker.draft_worker.draft_runner.model_config if drafts else target)
+    device = torch.device(get_device().device)
+    found = (find_fault(kernel, shape, device) for kernel in kernels)
+    faults = [f"rank {ranks.rank_in_group}: {fault}" for fault in found if fault]
+    # A rank that joins a running server meets nobody here: the others are long past this point.
+    if ranks.world_size > 1 and not get_exec().moe.is_ep_joiner:
+        faults = [fault for theirs in ranks.all_gather_object(faults) for fault in theirs]
+
+    if faults:
+        fall_back_to_torch()
+        logger.warning(
+            "TRITON KERNELS ARE OFF: they failed their check, so all ranks use the torch kernels. "
+            "Outputs are right, but slower. `sgl-eagle bench kernels` repeats the check, and "
+            "--kernels torch skips it.\n  %s",
+            "\n  ".join(faults),
+        )
+    elif ranks.rank_in_group == 0:
+        names = ", ".join(kernel.name for kernel in kernels)
+        logger.info("Using the Triton kernels, which match their references here: %s.", names)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # The KV cache is about to be sized from the free memory.
+
+
+def _shape(target: Any, drafter: Any) -> Shape:
+    return Shape(
+        "served",
+        vocabulary=target.vocab_size,
+        draft_vocabulary=getattr(drafter.hf_config, "draft_vocab_size", None) or target.vocab_size,
+        hidden=min(drafter.hidden_size, MAX_WIDTH),  # A wider drafter does not use that kernel.
+        kv_heads=drafter.get_num_kv_heads(get_parallel().attn_tp_size),
+        head_dim=drafter.head_dim,
+        dtype=drafter.dtype,
+    )

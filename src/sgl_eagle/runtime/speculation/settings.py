@@ -1,0 +1,164 @@
+"""Speculation's part in SGLang's argument resolution: defaults, and refusals by name."""
+
+import io
+import json
+import logging
+from pathlib import Path
+from typing import IO, Any
+
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.model_executor.cuda_graph_config import Backend
+
+from sgl_eagle.runtime.adapter import warn_of_limits
+from sgl_eagle.runtime.speculation.policy.depths import candidate_depths, draft_shape, graph_sizes
+
+logger = logging.getLogger(__name__)
+
+THRESHOLD = "--speculative-disable-batch-threshold"
+AUTO = "--speculation auto"
+
+# Settings that accept drafts by another rule than "equals the target's draw", with their defaults.
+_OTHER_ACCEPTANCE = {
+    "speculative_use_rejection_sampling": False,
+    "speculative_use_block_verification": False,
+    "speculative_accept_threshold_single": 1.0,
+    "speculative_accept_threshold_acc": 1.0,
+}
+
+
+def uses_our_worker(spec: Any) -> bool:
+    return (
+        spec.speculative_algorithm in ("EAGLE", "EAGLE3")
+        and spec.eagle_worker == "sgl-eagle"
+        and not spec.enable_multi_layer_eagle
+    )
+
+
+def resolve_speculation(server_args: Any) -> None:
+    """Runs once the algorithm's name is final, before SGLang sizes anything from the depth."""
+    given = resolving_view(server_args)
+    if given.speculative_algorithm == "EAGLE3" or uses_our_worker(given):
+        if not given.speculative_adaptive:
+            _resolve_shape(server_args)
+        if given.eagle_worker == "stock" and given.device == "cpu":
+            logger.warning(
+                "SGLang's stock worker verifies greedily on a CPU: after the first token, "
+                "temperature and seed have no effect."
+            )
+    if uses_our_worker(given):
+        if given.grammar_backend == "outlines":
+            raise ValueError(
+                "--grammar-backend outlines cannot take back a rejected draft. Use xgrammar or "
+                "llguidance, or --speculation off."
+            )
+        for name, default in _OTHER_ACCEPTANCE.items():
+            if getattr(server_args, name) != default:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} changes which drafts are accepted, so outputs "
+                    "would depend on speculation. Leave it out, or use --worker stock."
+                )
+        warn_of_limits("speculation")
+    _resolve_switching(server_args)
+
+
+def _resolve_shape(server_args: Any) -> None:
+    """Any of depth, branching and width may be left out; SGLang wants all three or none."""
+    given = resolving_view(server_args)
+    depth, topk, width = draft_shape(
+        given.speculative_num_steps,
+        given.speculative_eagle_topk,
+        given.speculative_num_draft_tokens,
+    )
+    if depth < 1 or topk < 1:
+        raise ValueError(
+            f"--speculative-num-steps and --speculative-eagle-topk must be at least 1, not {depth} "
+            f"and {topk}. To serve without drafting, use --speculation off."
+        )
+    most = 1 + topk + (depth - 1) * topk**2
+    if topk > 1 and not depth < width <= most:
+        raise ValueError(
+            f"--speculative-num-draft-tokens is {width}, but a tree of depth {depth} and top-k "
+            f"{topk} needs {depth + 1} to {most}."
+        )
+    declare_resolution(
+        server_args,
+        __name__,
+        speculative_num_steps=depth,
+        speculative_eagle_topk=topk,
+        speculative_num_draft_tokens=width,
+    )
+
+
+def _why_depth_is_fixed(server_args: Any) -> str | None:
+    from sglang.srt.speculative.adaptive_spec_params import adaptive_unsupported_reason
+
+    given = resolving_view(server_args)
+    if given.speculative_algorithm is None:
+        return "a server that does not speculate"
+    if given.eagle_worker == "stock":
+        return "--worker stock"
+    if given.speculative_adaptive:
+        return "--speculative-adaptive, which has its own table of batch sizes"
+    if (given.speculative_eagle_topk or 1) > 1:
+        return f"draft trees (--speculative-eagle-topk {given.speculative_eagle_topk})"
+    if given.pp_size > 1:
+        return f"pipeline parallelism (--pp-size {given.pp_size})"
+    if given.enable_lora or (given.lora_paths and given.enable_lora is None):
+        return "LoRA adapters"
+    if given.enable_hisparse:
+        return "--enable-hisparse"
+    # Those graphs read one attention backend's buffers, and each depth plans into its own.
+    if given.cuda_graph_config.prefill.backend == Backend.FULL:
+        return "full prefill graphs (--cuda-graph-backend-prefill full)"
+    if unsupported := adaptive_unsupported_reason(server_args):
+        return f"these settings: {unsupported}"
+    return None
+
+
+def _resolve_switching(server_args: Any) -> None:
+    given = resolving_view(server_args)
+    mode, threshold = given.eagle_speculation, given.speculative_disable_batch_threshold
+    if threshold is not None and threshold < 0:
+        raise ValueError(f"{THRESHOLD} is a batch size, so it cannot be {threshold}.")
+    if reason := _why_depth_is_fixed(server_args):
+        for flag, asked in ((THRESHOLD, threshold is not None), (AUTO, mode == "auto")):
+            if asked:
+                raise ValueError(f"{flag} would have no effect with {reason}. Drop one of the two.")
+        if mode is None and uses_our_worker(given) and not given.speculative_adaptive:
+            logger.warning("Drafting at a fixed depth: it cannot tune itself with %s.", reason)
+        return
+    # Some models' own drafters (EAGLE, NEXTN) have backends that are built for one depth.
+    mode = mode or ("auto" if given.speculative_algorithm == "EAGLE3" else "on")
+    declare_resolution(server_args, __name__, eagle_speculation=mode)
+    if mode == "auto" or threshold is not None:
+        # SGLang sizes its buffers from the adaptive table's depths, and keys on the flag to turn
+        # off whatever cannot follow a switch. The table's own policy is never asked.
+        depths = candidate_depths(given.speculative_num_steps, mode == "auto")
+        table = json.dumps({"1": {"candidate_steps": depths}})
+        declare_resolution(
+            server_args, __name__, speculative_adaptive=True, speculative_adaptive_config=table
+        )
+
+
+def trim_graph_sizes(sizes: list[int]) -> list[int]:
+    """SGLang's settings hold the depth whose graphs are being captured."""
+    from sglang.srt.runtime_context import get_spec
+
+    spec = get_spec()
+    return graph_sizes(sizes, spec.speculative_num_steps, spec.speculative_disable_batch_threshold)
+
+
+def open_adaptive_table(config: str) -> IO[str]:
+    """An adaptive table is a path or the JSON itself, which reaches every node with no file."""
+    return io.StringIO(config) if config.startswith("{") else Path(config).open()
+
+
+def needs_request_limit(server_args: Any) -> bool:
+    """Whether speculation needs a small --max-running-requests to size memory.
+
+    Only models with recurrent layers do: they keep a state per request and draft token.
+    """
+    from sglang.srt.configs.hybrid_arch import mambaish_config
+
+    return mambaish_config(model_config_of(server_args)) is not None

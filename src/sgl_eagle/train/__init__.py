@@ -1,0 +1,1 @@
+"""From hidden states to a drafter, and its evaluation."""

@@ -1,0 +1,136 @@
+"""Folders of hidden states as one data set: the mix, the held-out split and each epoch's order.
+
+Only an index of the samples is kept in memory.
+"""
+
+import dataclasses
+import hashlib
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sgl_eagle.common.console import say
+from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.datagen.states import Entry, read_entries, read_manifest
+from sgl_eagle.train.data import batches
+
+
+@dataclass(frozen=True)
+class Source:
+    """One folder."""
+
+    folder: Path
+    model: str
+    layers: list[int]
+    entries: list[Entry]
+    # For each entry, a number in [0, 1) that depends on its prompt alone.
+    lots: list[float]
+    highest_token: int
+    fingerprint: str
+
+    def check_target(self, target: dict[str, Any], name: Path) -> None:
+        width, size = self.entries[0].read("final").shape[1], target["vocab_size"]
+        if width != target["hidden_size"]:
+            raise SglEagleError(
+                f"{self.folder} holds states {width} wide, from {self.model}, but {name} is "
+                f"{target['hidden_size']} wide"
+            )
+        if self.highest_token >= size:
+            raise SglEagleError(
+                f"{self.folder} holds token {self.highest_token}, from {self.model}, but {name} "
+                f"has {size} tokens"
+            )
+
+
+def _read_source(folder: Path) -> Source:
+    manifest, entries = read_manifest(folder), read_entries(folder)
+    model, layers = manifest.get("model"), manifest.get("layers")
+    if not (isinstance(model, str) and isinstance(layers, list) and {*map(type, layers)} == {int}):
+        raise SglEagleError(f"{folder / 'manifest.json'} must name a model and a list of layers")
+    if not entries:
+        raise SglEagleError(f"{folder} has 0 samples. Run `sgl-eagle drafter extract` again.")
+    widths = [entries[0].read(name).shape[1] for name in ("layers", "final")]
+    if widths[0] != len(layers) * widths[1]:
+        raise SglEagleError(
+            f"{folder} holds {widths[0] // widths[1]} layers, but its manifest names {layers}"
+        )
+    entries.sort(key=lambda entry: entry.id)
+    whole, lots, highest = hashlib.sha256(), [], 0
+    for entry in entries:
+        tokens = entry.read("tokens").long().numpy()
+        prompt = hashlib.sha256(tokens[: entry.prompt_length].tobytes()).digest()
+        lots.append(int.from_bytes(prompt[:6]) / 2**48)
+        whole.update(prompt + tokens.tobytes())
+        highest = max(highest, int(tokens.max()))
+    return Source(folder, model, layers, entries, lots, highest, whole.hexdigest()[:16])
+
+
+def read_sources(folders: Sequence[Path]) -> list[Source]:
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise UsageError("a folder of states is named twice")
+    first, *others = sources = [_read_source(folder) for folder in folders]
+    for other in others:
+        if other.layers != first.layers:
+            raise SglEagleError(
+                f"{first.folder} holds layers {first.layers}, but {other.folder} holds "
+                f"{other.layers}. Extract both with the same."
+            )
+        if other.model != first.model:
+            say(
+                f"warning: {first.folder} is from {first.model}, and {other.folder} from "
+                f"{other.model}. These must be one model."
+            )
+    return sources
+
+
+class Dataset:
+    """`mix` is each folder's passes per epoch. A folder with none is held out whole.
+
+    A prompt is on one side of the split in every folder and under every seed, and stays there as
+    the data grow. So runs can be compared, and no held-out prompt is trained on.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], mix: Sequence[float], share: float, longest: int
+    ) -> None:
+        self.sources, self.mix = sources, mix
+        lots = {lot for source in sources for lot in source.lots}
+        held = {lot for lot in lots if lot < share}
+        held.update(*(s.lots for s, passes in zip(sources, mix, strict=True) if not passes))
+        held = held or {min(lots)}
+        self.training: list[list[Entry]] = []
+        self.held_out: list[list[Entry]] = []
+        for source in sources:
+            pairs = [
+                (dataclasses.replace(e, length=longest) if e.length > longest else e, lot in held)
+                for e, lot in zip(source.entries, source.lots, strict=True)
+                if e.prompt_length < longest
+            ]
+            if len(lots) == 1:
+                pairs = [(entry, n == 0) for n, (entry, _) in enumerate(pairs)]
+            self.training.append([entry for entry, is_held in pairs if not is_held])
+            self.held_out.append([entry for entry, is_held in pairs if is_held])
+        self.cut = sum(entry.length > longest for source in sources for entry in source.entries)
+        counts = [sum(map(len, side)) for side in (self.training, self.held_out)]
+        if not all(counts):
+            raise SglEagleError(
+                f"there are {counts[0]} samples to train on and {counts[1]} to hold out, and "
+                "training needs at least 1 of each. "
+                + ("Raise --max-length." if self.cut else "Add samples, or change --held-out.")
+            )
+
+    @property
+    def all_training(self) -> list[Entry]:
+        return [entry for entries in self.training for entry in entries]
+
+    def epoch(self, number: int, seed: int, tokens: int) -> list[list[Entry]]:
+        """Its batches, which depend on the arguments alone."""
+        shuffle = random.Random(f"{seed} {number}")
+        entries: list[Entry] = []
+        for own, passes in zip(self.training, self.mix, strict=True):
+            if own:
+                whole, rest = divmod(max(1, round(passes * len(own))), len(own))
+                entries += own * whole + shuffle.sample(own, rest)
+        return batches.group(entries, tokens, shuffle)

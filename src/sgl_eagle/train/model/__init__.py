@@ -1,0 +1,1 @@
+"""The draft model as training runs it."""

@@ -1,0 +1,85 @@
+"""The processes of one training run. Without torchrun there is one, and nothing is sent."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from sgl_eagle.common.errors import ReportedError, SglEagleError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    def share(self, items: Sequence[Result]) -> Sequence[Result]:
+        return items[self.rank :: self.count]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        if self.count > 1:
+            for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+    def greatest(self, *values: float) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def gather(self, value: Result) -> list[Result]:
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def on_first(self, action: Callable[[], Result]) -> Result:
+        """Only the first rank touches the output. Every rank gets the result, or fails with it."""
+        if self.count == 1:
+            return action()
+        outcome: list[Any] = [None, 0]
+        if self.rank == 0:
+            try:
+                outcome[0] = action()
+            except (SglEagleError, OSError) as error:
+                distributed.broadcast_object_list([None, getattr(error, "exit_code", 1)])
+                raise
+        distributed.broadcast_object_list(outcome)
+        if outcome[1]:
+            # torchrun ends every rank when one exits, so the first must leave, and speak, first.
+            with contextlib.suppress(RuntimeError):
+                distributed.barrier()
+            raise ReportedError(outcome[1])
+        return outcome[0]
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, present = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= present:
+        raise SglEagleError(
+            f"local rank {index} has no GPU, as there are {present}. Lower --nproc-per-node."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    device = local_device()
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(device)
+        return
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+    # After a failure the group is left open: closing it would wait for ranks that are still in it.
+    distributed.destroy_process_group()

@@ -1,0 +1,41 @@
+import itertools
+import random
+
+import pytest
+
+from sgl_eagle.runtime.speculation.policy.depths import (
+    Load,
+    Round,
+    Schedule,
+    batch_band,
+    graph_sizes,
+)
+
+
+def test_only_a_batch_larger_than_the_threshold_is_not_drafted():
+    schedule = Schedule(lambda _: (4, 1), threshold=2)
+    assert [schedule.next_round([100] * size).depth for size in (1, 2, 3, 2)] == [4, 4, 0, 4]
+    assert Schedule(lambda _: (4, 1), 0).next_round([5]) == Round(0, load=None)
+
+
+def test_a_decision_holds_until_it_runs_out_or_the_load_changes():
+    asked = []
+    schedule = Schedule(lambda load: asked.append(load) or (2, 3), None)
+    for size, length in [(5, 100), (6, 100), (5, 100), (5, 100), (7, 100), (7, 600)]:
+        schedule.next_round([length] * size)
+    assert asked == [Load(4, 0), Load(4, 0), Load(5, 0), Load(5, 1)]
+
+
+def test_bands_of_batch_size_are_consecutive_and_end_at_powers_of_two():
+    bands = [[*sizes] for _, sizes in itertools.groupby(range(1, 65), batch_band)]
+    assert [band[-1] for band in bands] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]
+    assert [batch_band(band[0]) for band in bands] == list(range(12))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_drafted_batch_finds_its_graph_and_no_larger_one_is_captured(seed):
+    rng = random.Random(seed)
+    sizes, threshold = sorted(rng.sample(range(1, 40), rng.randint(1, 8))), rng.randint(1, 45)
+    needed = {min(s for s in sizes if s >= n) for n in range(1, min(threshold, sizes[-1]) + 1)}
+    assert graph_sizes(sizes, rng.randint(1, 7), threshold) == sorted(needed)
+    assert graph_sizes(sizes, 0, threshold) == graph_sizes(sizes, 3, None) == sizes
