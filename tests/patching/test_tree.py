@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
+from sgl_eagle.common.cache import CacheError
 from sgl_eagle.patching import Append
-from sgl_eagle.patching.errors import CacheError
 from sgl_eagle.patching.manifest import MANIFEST
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import clean, in_use, patched_tree

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from sgl_eagle.common.console import say
-from sgl_eagle.patching.errors import CacheError
+from sgl_eagle.common.errors import SglEagleError
 
 # What the engine makes, by folder. Nothing else is ever deleted: the cache may be a shared folder.
 _MADE = {
@@ -20,6 +20,10 @@ _MADE = {
     "digests": r"[0-9a-f]{64}",
     "staging": r"sgl-eagle-\w{8}",
 }
+
+
+class CacheError(SglEagleError):
+    """The cache folder cannot be used."""
 
 
 def cache_dir() -> Path:

@@ -20,12 +20,12 @@ from sgl_eagle.common.console import progress, say
 from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.common.formats import exclusive
 from sgl_eagle.common.models import Model, read_config
+from sgl_eagle.common.spool import SPOOL_VARIABLE, spool_file
 from sgl_eagle.datagen.corpus import Sample, read_header, read_samples
 from sgl_eagle.datagen.sets import IdSet
 from sgl_eagle.datagen.states import StatesWriter, check_folder, iter_entries
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
 from sgl_eagle.launch.private_server import serve_target, target_model
-from sgl_eagle.runtime.hidden_states import SPOOL_VARIABLE, spool_file
 
 CONCURRENCY = 16
 

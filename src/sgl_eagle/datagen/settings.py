@@ -1,9 +1,7 @@
-"""The settings of the drafter commands. Each field is a flag, with its help and least value."""
+"""The settings of `drafter generate`. Each field is a flag, with its help and least value."""
 
 from dataclasses import dataclass, field
 from typing import Any
-
-from sgl_eagle.train.settings import TrainSettings as TrainSettings
 
 
 def _flag(default: Any, help: str, least: float = 1) -> Any:

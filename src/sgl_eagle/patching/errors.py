@@ -13,7 +13,3 @@ class SeriesError(SglEagleError):
 
 class PatchError(SglEagleError):
     """The series does not fit the source."""
-
-
-class CacheError(SglEagleError):
-    """The cache folder cannot be used."""

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sgl_eagle.common import cache
+from sgl_eagle.common.cache import CacheError
 from sgl_eagle.common.console import say
 from sgl_eagle.patching import manifest, releases
-from sgl_eagle.patching.errors import CacheError
 from sgl_eagle.patching.pristine import Source
 from sgl_eagle.patching.series import Series, load_series, select
 

@@ -10,11 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-SPOOL_VARIABLE = "SGL_EAGLE_SPOOL"
-
-
-def spool_file(folder: Path, request_id: str) -> Path:
-    return folder / f"{request_id.encode().hex()}.safetensors"
+from sgl_eagle.common.spool import SPOOL_VARIABLE, spool_file
 
 
 def name_outputs(config: Any) -> None:

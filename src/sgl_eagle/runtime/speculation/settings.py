@@ -10,8 +10,9 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
+from sgl_eagle.common.draft_shape import draft_shape
 from sgl_eagle.runtime.adapter import warn_of_limits
-from sgl_eagle.runtime.speculation.policy.depths import candidate_depths, draft_shape, graph_sizes
+from sgl_eagle.runtime.speculation.policy.depths import candidate_depths, graph_sizes
 
 logger = logging.getLogger(__name__)
 

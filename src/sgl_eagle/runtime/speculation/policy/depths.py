@@ -7,16 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-DEFAULT_DEPTH = 3
-
-
-def draft_shape(depth: int | None, topk: int | None, width: int | None) -> tuple[int, int, int]:
-    """Steps, branches per step and tokens verified per round, with defaults for those left out."""
-    topk = 1 if topk is None else topk
-    if depth is None:
-        depth = width - 1 if topk == 1 and width is not None else DEFAULT_DEPTH
-    return depth, topk, depth * topk + 1 if width is None else width
-
 
 def candidate_depths(deepest: int, auto: bool) -> list[int]:
     return list(range(deepest + 1)) if auto else [0, deepest]
