@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import LlamaConfig
 
-from gpu.server import NO_PREFILL_GRAPHS, Server, finish, path_faults, report, serving
+from gpu.server import NO_PREFILL_GRAPHS, BundleServer, finish, path_faults, report, serving
 from sgl_eagle.checkpoint.writer import drafter_config
 from support import tiny
 
@@ -48,7 +48,7 @@ def write_models(folder: Path, shape: dict[str, Any]) -> tuple[Path, Path]:
     return target, drafter
 
 
-def run_batch(server: Server, prompts: list[list[int]], tokens: int) -> tuple[float, int]:
+def run_batch(server: BundleServer, prompts: list[list[int]], tokens: int) -> tuple[float, int]:
     """The seconds, and the fewest rounds that any request took."""
     started = time.perf_counter()
     replies = server.generate(prompts, [{"max_new_tokens": tokens}] * len(prompts))
@@ -56,7 +56,7 @@ def run_batch(server: Server, prompts: list[list[int]], tokens: int) -> tuple[fl
     return seconds, min(each["meta_info"].get("spec_verify_ct") or tokens - 1 for each in replies)
 
 
-def time_rounds(server: Server, prompts: list[list[int]]) -> list[str]:
+def time_rounds(server: BundleServer, prompts: list[list[int]]) -> list[str]:
     """A long batch less a short one leaves only rounds. The prefix cache holds the prompts."""
     times: dict[int, float] = {}
     ranges: dict[int, list[float]] = {}

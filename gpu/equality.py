@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from gpu.server import NO_PREFILL_GRAPHS, ON_GPU, Server, finish, path_faults, report, serving
+from gpu.server import NO_PREFILL_GRAPHS, ON_GPU, BundleServer, finish, path_faults, report, serving
 from support import tiny
 
 CASES = {
@@ -44,7 +44,7 @@ def batches(seeded: bool) -> Iterator[Batch]:
         yield tiny.prompts(size, seed=number), samplings
 
 
-def outputs(server: Server, seeded: bool) -> list[list[int]]:
+def outputs(server: BundleServer, seeded: bool) -> list[list[int]]:
     return [reply["output_ids"] for each in batches(seeded) for reply in server.generate(*each)]
 
 

@@ -30,7 +30,7 @@ def report(**figures: object) -> None:
     print(json.dumps(figures), flush=True)
 
 
-class Server:
+class BundleServer:
     """Its log goes to standard error, with its name on each line."""
 
     def __init__(self, name: str, flags: Sequence[object]) -> None:
@@ -108,10 +108,12 @@ def path_faults(name: str, state: dict[str, Any]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def serving(**flags: Sequence[object]) -> Iterator[list[Server]]:
+def serving(**flags: Sequence[object]) -> Iterator[list[BundleServer]]:
     """Start a server for each name, all at once."""
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(contextlib.closing(Server(*each))) for each in flags.items()]
+        yield [
+            stack.enter_context(contextlib.closing(BundleServer(*each))) for each in flags.items()
+        ]
 
 
 def finish(faults: Sequence[str]) -> None:

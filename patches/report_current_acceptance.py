@@ -14,9 +14,9 @@ PATCH = Patch(
             file=REPORTER,
             anchor="self.current_scheduler_metrics_enabled = ...",
             code="""
-                from sgl_eagle.runtime.speculation.metrics import Acceptance
+                from sgl_eagle.runtime.speculation.metrics import AcceptanceMetrics
 
-                self.acceptance = Acceptance(self)
+                self.acceptance = AcceptanceMetrics(self)
             """,
         ),
         ReplaceExpression(

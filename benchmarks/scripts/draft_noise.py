@@ -23,23 +23,23 @@ from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 
 
-class Reply(NamedTuple):
+class Generation(NamedTuple):
     text: str
     tokens: int  # Less the first, which the prefill draws.
     rounds: int
 
 
-async def ask(client: Client, bodies: list[dict]) -> list[Reply]:
+async def ask(client: Client, bodies: list[dict]) -> list[Generation]:
     async with client:
         answers = await asyncio.gather(*(client.post("/v1/chat/completions", b) for b in bodies))
     choices = [(a["choices"][0]["message"], a["choices"][0]["meta_info"]) for a in answers]
     return [
-        Reply(message["content"], meta["completion_tokens"] - 1, meta.get("spec_verify_ct", 0))
+        Generation(message["content"], meta["completion_tokens"] - 1, meta.get("spec_verify_ct", 0))
         for message, meta in choices
     ]
 
 
-def run(options: Options, strength: float, batches: list[list[dict]]) -> list[list[Reply]]:
+def run(options: Options, strength: float, batches: list[list[dict]]) -> list[list[Generation]]:
     rest = ("--log-level=warning", *options.rest)
     options = dataclasses.replace(options, speculation="on", port=free_port(), rest=rest)
     _, server = prepare(options, {"SGL_EAGLE_DRAFT_NOISE": str(strength)})
@@ -48,7 +48,7 @@ def run(options: Options, strength: float, batches: list[list[dict]]) -> list[li
         return [asyncio.run(ask(Client(server.url, options.api_key), batch)) for batch in batches]
 
 
-def compare(replies: list[Reply], baseline: list[Reply]) -> str:
+def compare(replies: list[Generation], baseline: list[Generation]) -> str:
     """The interval is a jackknife over the prompts, each paired with itself."""
     (_, tokens, rounds), (_, base_tokens, base_rounds) = zip(*replies), zip(*baseline)  # noqa: B905
     ratio = ratio_of_sums([tokens, base_rounds], [rounds, base_tokens])

@@ -36,7 +36,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     name: str
     programs: int | None = None  # None for a torch operator, as is the binary
     binary: Binary | None = None
@@ -45,23 +45,23 @@ class Launch:
 class _TorchLaunches(TorchDispatchMode):
     """Notes the torch operators that do work on a device: all but views and bare allocations."""
 
-    def __init__(self, launches: list[Launch]) -> None:
+    def __init__(self, launches: list[KernelLaunch]) -> None:
         super().__init__()
         self._launches = launches
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not op.is_view and not re.search("empty|unsafe_view", op.name()):
-            self._launches.append(Launch(op.name()))
+            self._launches.append(KernelLaunch(op.name()))
         return op(*args, **(kwargs or {}))
 
 
-def compile_launches(call: Callable[[], object], capability: int) -> list[Launch]:
+def compile_launches(call: Callable[[], object], capability: int) -> list[KernelLaunch]:
     """Run a launcher on CPU tensors, with each Triton launch compiled and not run.
 
     Triton's own JIT specialises the arguments, so the binaries are those that a GPU would get. The
     process must not be using the interpreter.
     """
-    launches: list[Launch] = []
+    launches: list[KernelLaunch] = []
     run = triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",  # the key of the JIT's cache
@@ -72,7 +72,7 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Launch
     def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         compiled = run(function, *args, grid=grid, warmup=True, **kwargs)
         x, y, z = (*grid, 1, 1)[:3]
-        launches.append(Launch(compiled.name, x * y * z, _describe(compiled, capability)))
+        launches.append(KernelLaunch(compiled.name, x * y * z, _describe(compiled, capability)))
 
     jit = importlib.import_module("triton.runtime.jit")
     with (

@@ -4,7 +4,7 @@ import pytest
 
 from sgl_eagle.check.evidence import (
     OUT_OF_TIME,
-    Drafts,
+    DraftCounts,
     Reply,
     Served,
     read_metrics,
@@ -45,7 +45,7 @@ def test_a_whole_reply_of_sglang():
         "usage": {"completion_tokens": 4},
         "sglext": {"output_ids": [[1, 2, 3, 4]], "spec_tokens_details": spec},
     }
-    drafts = Drafts(rounds=2, tokens=3, proposed=6, accepted=1)
+    drafts = DraftCounts(rounds=2, tokens=3, proposed=6, accepted=1)
     assert read_whole(body) == Reply(
         "a", {"reasoning_content": "r"}, "length", (1, 2, 3, 4), drafts
     )
@@ -85,4 +85,6 @@ def test_the_counters_of_vllm_are_summed_over_engines_and_subtracted():
             lines += [f"# TYPE {stem}_created gauge", f'{stem}_created{{engine="0"}} 1.7e+09']
         return read_metrics("\n".join(lines), "vllm")
 
-    assert metrics(5).plus(metrics(4), -1) == Drafts(rounds=20, tokens=50, proposed=60, accepted=30)
+    assert metrics(5).plus(metrics(4), -1) == DraftCounts(
+        rounds=20, tokens=50, proposed=60, accepted=30
+    )

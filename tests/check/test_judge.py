@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgl_eagle.check.evidence import OUT_OF_TIME, Drafts, Evidence, Exchange, Reply, Served
+from sgl_eagle.check.evidence import OUT_OF_TIME, DraftCounts, Evidence, Exchange, Reply, Served
 from sgl_eagle.check.judge import judge
 
 BOTH = ("reasoning", "reasoning_content")
@@ -192,11 +192,11 @@ def test_an_unhealthy_or_aborting_server_fails():
 @pytest.mark.parametrize(
     ("drafts", "length", "status"),
     [
-        (Drafts(rounds=40, tokens=100, proposed=120, accepted=60), 2.5, "ok"),
-        (Drafts(rounds=40, tokens=40, proposed=120, accepted=0), 1.0, "warn"),
-        (Drafts(rounds=100, tokens=104, proposed=9, accepted=4), 1.04, "ok"),
-        (Drafts(rounds=40, tokens=40), None, "skip"),
-        (Drafts(), None, "skip"),
+        (DraftCounts(rounds=40, tokens=100, proposed=120, accepted=60), 2.5, "ok"),
+        (DraftCounts(rounds=40, tokens=40, proposed=120, accepted=0), 1.0, "warn"),
+        (DraftCounts(rounds=100, tokens=104, proposed=9, accepted=4), 1.04, "ok"),
+        (DraftCounts(rounds=40, tokens=40), None, "skip"),
+        (DraftCounts(), None, "skip"),
     ],
     ids=["good", "wrong drafter", "seldom drafted", "never drafted", "no drafter"],
 )

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from sgl_eagle.check.judge import judge
-from sgl_eagle.check.probe import Settings, probe
+from sgl_eagle.check.probe import ProbeSettings, probe
 
 
 def check(message, finish="stop", rendered="assistant\n"):
@@ -37,7 +37,7 @@ def check(message, finish="stop", rendered="assistant\n"):
         app = web.Application()
         app.router.add_route("*", "/{route:.*}", answer)
         async with TestServer(app) as server:
-            return judge(await probe(f"http://127.0.0.1:{server.port}", Settings()))
+            return judge(await probe(f"http://127.0.0.1:{server.port}", ProbeSettings()))
 
     return asyncio.run(run())
 

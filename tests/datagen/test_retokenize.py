@@ -7,7 +7,7 @@ import pytest
 from sgl_eagle.check.evidence import Reply
 from sgl_eagle.datagen.chat_template import Template, Unusable, from_user
 from sgl_eagle.datagen.generation_client import read_answer
-from sgl_eagle.datagen.retokenize import Rebuilder, Usage
+from sgl_eagle.datagen.retokenize import Retokenizer, Usage
 from support.templates import TEMPLATES, tokenizer_for
 
 CHAT = from_user("Why?")
@@ -49,13 +49,13 @@ def test_each_familys_output_comes_back_from_its_trimmed_parts(name, output, fie
     prompt = template.prompt(CHAT)
     usages = [Usage(len(prompt), len(written) - uncounted) for uncounted in {0, finished}]
     for usage in usages:
-        assert Rebuilder(template).rebuild(CHAT, reply, usage) == (prompt, written)
+        assert Retokenizer(template).rebuild(CHAT, reply, usage) == (prompt, written)
 
 
 def kimi(reply, written, prompt=None):
     template = template_for("Kimi-K2.5")
     usage = Usage(prompt or len(template.prompt(CHAT)), written)
-    return template.decode(Rebuilder(template).rebuild(CHAT, reply, usage)[1])
+    return template.decode(Retokenizer(template).rebuild(CHAT, reply, usage)[1])
 
 
 def test_white_space_that_the_server_left_is_kept():
@@ -64,7 +64,7 @@ def test_white_space_that_the_server_left_is_kept():
 
 def test_a_long_reply_may_be_a_few_tokens_off_and_keeps_the_servers_usual_layout():
     template = template_for("DeepSeek-R1")
-    rebuilder, prompt = Rebuilder(template), len(template.prompt(CHAT))
+    rebuilder, prompt = Retokenizer(template), len(template.prompt(CHAT))
     for _ in range(2):
         rebuilder.rebuild(CHAT, Reply("a", {"reasoning": "r"}), Usage(prompt, 7))
     for counted in (503, 509):  # It has 506 tokens, and 503 with no line breaks.
@@ -80,7 +80,7 @@ def test_text_that_does_not_add_up_is_refused():
     with pytest.raises(Unusable, match="read 99 prompt tokens"):
         kimi(Reply("a", {"reasoning": "r"}), 4, prompt=99)
     with pytest.raises(Unusable, match="no think tokens"):
-        Rebuilder(template_for("Llama-3")).rebuild(CHAT, Reply("a", {"reasoning": "r"}), None)
+        Retokenizer(template_for("Llama-3")).rebuild(CHAT, Reply("a", {"reasoning": "r"}), None)
 
 
 def test_a_tokenizer_that_changes_the_text_is_refused():
@@ -89,7 +89,7 @@ def test_a_tokenizer_that_changes_the_text_is_refused():
     template = template_for("Kimi-K2.5")
     template.tokenizer.backend_tokenizer.normalizer = NFKC()
     with pytest.raises(Unusable, match="does not come back the same"):
-        Rebuilder(template).rebuild(CHAT, Reply("x²", {"reasoning": "r"}), None)
+        Retokenizer(template).rebuild(CHAT, Reply("x²", {"reasoning": "r"}), None)
 
 
 def test_ids_are_read_from_vllms_places_and_only_if_they_are_all_there():

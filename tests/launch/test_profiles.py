@@ -12,7 +12,7 @@ import pytest
 from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.common.masking import hide_secrets
 from sgl_eagle.launch.hardware import Gpu, Hardware, Link
-from sgl_eagle.launch.model_specs import Traits, read_traits
+from sgl_eagle.launch.model_specs import ModelSpec, read_model_spec
 from sgl_eagle.launch.nodes import named_node, node_name
 from sgl_eagle.launch.options import given, parse_options
 from sgl_eagle.launch.plan import make_plan
@@ -105,7 +105,7 @@ def planned(models, case, variables=None, hardware=None, profile=True):
     drafter = models / flags.pop(0) if flags and flags[0] in CONFIGS else None
     options = parse_options([str(models / model), *(["--drafter=d"] if drafter else []), *flags])
     hardware = hardware or node(name)
-    traits = read_traits(models / model), drafter and read_traits(drafter)
+    traits = read_model_spec(models / model), drafter and read_model_spec(drafter)
     tuning = tune(options, hardware, *traits, variables or {}) if profile else None
     plan = make_plan(options, hardware, tuning)
     return plan, plan.arguments(str(models / model), drafter and str(drafter))
@@ -247,7 +247,7 @@ def test_any_size_that_is_chosen_splits_the_model_and_exists():
     for _ in range(500):
         kv_heads = draw.choice([1, 2, 3, 4, 8])
         heads, weights = kv_heads * draw.randint(1, 8), draw.randint(1, 900) * 10**9
-        model = Traits(heads=heads, kv_heads=kv_heads, weights=weights)
+        model = ModelSpec(heads=heads, kv_heads=kv_heads, weights=weights)
         gpus = (Gpu("A GPU", draw.choice([24, 80, 192]) * 10**9, 89),) * draw.randint(1, 9)
         tp = tune(parse_options([]), Hardware(gpus), model, None, {}).tp_size or 1
         assert tp <= len(gpus) and heads % tp == 0 and 0 in (kv_heads % tp, tp % kv_heads)
@@ -259,7 +259,7 @@ def test_any_size_that_is_chosen_splits_the_model_and_exists():
     [("kimi", "INT4", 595), ("glm", "NVFP4", 440), ("qwen-32b", None, 65.5)],
 )
 def test_weights_are_estimated_from_the_config(models, model, quantization, published_gb):
-    traits = read_traits(models / model)
+    traits = read_model_spec(models / model)
     assert traits.quantization == quantization
     assert traits.weights == pytest.approx(published_gb * 10**9, rel=0.03)
 
@@ -267,9 +267,9 @@ def test_weights_are_estimated_from_the_config(models, model, quantization, publ
 def test_the_index_beats_the_estimate_and_odd_configs_give_no_size(tmp_path):
     for odd in ({}, {"hidden_size": "wide"}, {"quantization_config": {"quant_method": "new"}}):
         (tmp_path / "config.json").write_text(json.dumps(odd and CONFIGS["qwen-32b"] | odd))
-        assert read_traits(tmp_path).weights is None
+        assert read_model_spec(tmp_path).weights is None
     (tmp_path / "model.safetensors.index.json").write_text('{"metadata": {"total_size": 7}}')
-    assert read_traits(tmp_path).weights == 7
+    assert read_model_spec(tmp_path).weights == 7
 
 
 def test_nodes_by_name():

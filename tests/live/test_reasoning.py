@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from sgl_eagle.client.http import Client
 from sgl_eagle.datagen.chat_template import Template
-from sgl_eagle.datagen.generation_client import Author
+from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.settings import GenerateSettings
 from support import thinker
 from support.servers import COMMAND, launch, serve, sgl_eagle
@@ -207,7 +207,7 @@ class TestWithNoFlag:
 
         async def sample():
             async with Client(server.url) as client:
-                writer = Author(client, Template(model[0], False), GenerateSettings())
+                writer = GenerationClient(client, Template(model[0], False), GenerateSettings())
                 return await writer.write(0, [QUESTION])
 
         assert f"<think>{THOUGHT}</think>" in tokenizer.decode(asyncio.run(sample()).token_ids)

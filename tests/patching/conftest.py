@@ -5,10 +5,10 @@ import pytest
 
 from sgl_eagle.patching import InsertAfter, Patch, Prepend, releases
 from sgl_eagle.patching.apply import try_series
-from sgl_eagle.patching.pristine import Source
+from sgl_eagle.patching.pristine import SglangSource
 
 
-class OneFile(Source):
+class OneFile(SglangSource):
     """A source that holds only `a.py`, in memory."""
 
     def __init__(self, content: bytes) -> None:

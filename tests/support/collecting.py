@@ -13,7 +13,7 @@ from tqdm import tqdm
 from sgl_eagle.datagen.corpus import CorpusWriter, Sample
 from sgl_eagle.datagen.generate import Backlog
 from sgl_eagle.datagen.generation_client import Written
-from sgl_eagle.datagen.generation_loop import Collector
+from sgl_eagle.datagen.generation_loop import GenerationLoop
 
 
 class Scripted:
@@ -33,7 +33,7 @@ class Scripted:
 def collect(out, author, samples, file=None):
     backlog = Backlog(out, file, samples)
     with CorpusWriter(out, {}) as corpus:
-        collector = Collector(author, corpus.append, backlog.totals, must_reason=True)
+        collector = GenerationLoop(author, corpus.append, backlog.totals, must_reason=True)
         asyncio.run(collector.run(backlog.jobs(), 8, tqdm(disable=True)))
     return backlog.totals
 

@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from sgl_eagle.checkpoint.writer import drafter_config
-from sgl_eagle.train.data.draft_mask import Drafts
+from sgl_eagle.train.data.draft_mask import DraftMask
 from sgl_eagle.train.model.network import Drafter
 
 TEMPLATE = """
@@ -160,7 +160,7 @@ def train(folder, seed=0):
         ids, labels = _batch(rng, tokenizer, size=6)
         states = model.model(ids, output_hidden_states=True).hidden_states
         layers = torch.cat([states[layer + 1] for layer in _LAYERS], -1)
-        drafts = Drafts([ids.shape[1]] * len(ids), [0] * len(ids), ids.device)
+        drafts = DraftMask([ids.shape[1]] * len(ids), [0] * len(ids), ids.device)
         # End to end, a sample's last token is followed by a prompt's first, which has no label.
         following = labels.flatten().roll(-1)
         rows = (each.flatten(0, 1)[None] for each in (layers, states[0]))

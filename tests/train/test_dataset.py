@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from sgl_eagle.datagen.states import Entry
-from sgl_eagle.train.acceptance import Acceptance
-from sgl_eagle.train.data.dataset import Dataset, Source
+from sgl_eagle.train.acceptance import AcceptanceCounts
+from sgl_eagle.train.data.dataset import Dataset, StatesFolder
 
 SEEDS = pytest.mark.parametrize("seed", range(10))
 
 
 def source(name, lots, rng):
     entries = [Entry(n, Path(name), 0, rng.randint(2, 120), 1) for n in range(len(lots))]
-    return Source(Path(name), "model", [1, 2, 3], entries, lots, 0, name)
+    return StatesFolder(Path(name), "model", [1, 2, 3], entries, lots, 0, name)
 
 
 @SEEDS
@@ -59,7 +59,7 @@ def test_two_samples_are_enough(lots):
 
 
 def test_rounds_begin_where_the_servers_would():
-    acceptance = Acceptance(2)
+    acceptance = AcceptanceCounts(2)
     # At depth 2, rounds begin at tokens 0, 3, 4 and 6, where only one more token is known.
     acceptance.add(123, [2, 2, 2, 0, 1, 0, 1, 0], draftable=6)
     assert acceptance.as_json() == {
@@ -84,10 +84,10 @@ def test_each_depth_is_counted_as_if_alone_and_every_token_once(seed):
     samples = [(rng.randint(1, 900), rng.choices(range(5), k=rng.randint(2, 300))) for _ in "abc"]
     results = []
     for depth in range(1, 5):
-        parts = [Acceptance(depth) for _ in samples]
+        parts = [AcceptanceCounts(depth) for _ in samples]
         for part, (prompt, runs) in zip(parts, samples, strict=True):
             part.add(prompt, runs, 0)
-        results.append(sum(parts, Acceptance(depth)).as_json())
+        results.append(sum(parts, AcceptanceCounts(depth)).as_json())
     assert results[-1]["accept_length_by_depth"] == [r["accept_length"] for r in results]
     gained = sum(row["rounds"] * row["accept_length"] for row in results[-1]["by_context"])
     assert gained == pytest.approx(sum(len(runs) - 1 for _, runs in samples))

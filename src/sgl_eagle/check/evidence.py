@@ -22,7 +22,7 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Drafts:
+class DraftCounts:
     """Verify rounds, the tokens that they gave, and their draft tokens."""
 
     rounds: int = 0
@@ -30,8 +30,10 @@ class Drafts:
     proposed: int = 0
     accepted: int = 0
 
-    def plus(self, other: "Drafts", sign: int = 1) -> "Drafts":
-        return Drafts(**{name: n + sign * getattr(other, name) for name, n in vars(self).items()})
+    def plus(self, other: "DraftCounts", sign: int = 1) -> "DraftCounts":
+        return DraftCounts(
+            **{name: n + sign * getattr(other, name) for name, n in vars(self).items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Reply:
     thoughts: dict[str, str] = field(default_factory=dict)  # by field; none is empty
     finish: str = "stop"
     token_ids: tuple[int, ...] = ()  # where the server gives them
-    drafts: Drafts = Drafts()
+    drafts: DraftCounts = DraftCounts()
 
     @property
     def reasoning(self) -> str:
@@ -73,7 +75,7 @@ class Evidence:
     unhealthy: str | None = None  # what /health said, if it reported a fault
     rendered: str | None = None  # the first prompt in its chat template, where the server tells
     parser: str | None = None  # the reasoning parser in use, where the server tells
-    drafts: Drafts = Drafts()
+    drafts: DraftCounts = DraftCounts()
 
     @property
     def replies(self) -> list[Reply]:
@@ -121,12 +123,12 @@ def _read(bodies: list[Any], choices: list[Any], key: str, finish: str) -> Reply
         return "".join(_text(choice[key].get(name)) for choice in choices)
 
     ids = [token for choice in choices for token in choice.get("token_ids") or []]  # vLLM
-    drafts = Drafts()
+    drafts = DraftCounts()
     for body in bodies:
         extension = body.get("sglext") or {}
         ids += (extension.get("output_ids") or [[]])[0]
         if (spec := extension.get("spec_tokens_details")) and body.get("usage"):
-            drafts = Drafts(
+            drafts = DraftCounts(
                 rounds=int(spec["spec_verify_ct"]),
                 tokens=int(body["usage"]["completion_tokens"]) - 1,  # The prefill gave the first.
                 proposed=int(spec["spec_num_proposed_drafts"]),
@@ -138,11 +140,11 @@ def _read(bodies: list[Any], choices: list[Any], key: str, finish: str) -> Reply
     return Reply(joined("content"), thoughts, finish, tuple(ids), drafts)
 
 
-def read_metrics(metrics: str, engine: str) -> Drafts:
+def read_metrics(metrics: str, engine: str) -> DraftCounts:
     """The counters of vLLM or llama.cpp since its start, summed over its engines."""
     samples = [s for family in text_string_to_metric_families(metrics) for s in family.samples]
     rounds, proposed, accepted = (
         int(sum(s.value for s in samples if s.name == f"{engine}:spec_decode_num_{name}_total"))
         for name in ("drafts", "draft_tokens", "accepted_tokens")
     )
-    return Drafts(rounds, rounds + accepted, proposed, accepted)
+    return DraftCounts(rounds, rounds + accepted, proposed, accepted)

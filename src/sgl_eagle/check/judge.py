@@ -1,7 +1,7 @@
 """From evidence to findings. Each check is a pure function, and each failure states its fix."""
 
 from sgl_eagle.check.evidence import OUT_OF_TIME, REASONING_FIELDS, Evidence, Exchange, Reply
-from sgl_eagle.check.report import Finding, Report
+from sgl_eagle.check.report import CheckReport, Verdict
 from sgl_eagle.check.tags import opens_thinking, parser_for, tags_in, unbalanced
 from sgl_eagle.client.http import RequestError
 
@@ -11,7 +11,7 @@ _FIX_STREAMING = (
 )
 
 
-def judge(evidence: Evidence) -> Report:
+def judge(evidence: Evidence) -> CheckReport:
     checks = {
         "health": _health(evidence),
         "reasoning": _reasoning(evidence),
@@ -22,10 +22,10 @@ def judge(evidence: Evidence) -> Report:
         "speculation": _speculation(evidence),
     }
     model = evidence.served.model
-    return Report(evidence.url, checks, model, _fields(evidence), _accept_length(evidence))
+    return CheckReport(evidence.url, checks, model, _fields(evidence), _accept_length(evidence))
 
 
-def judge_error(url: str, error: RequestError) -> Report:
+def judge_error(url: str, error: RequestError) -> CheckReport:
     """The report on a server that could not hold a chat."""
     if error.status in (401, 403):
         fix = "Give the server's key with --api-key or SGL_EAGLE_API_KEY."
@@ -39,7 +39,7 @@ def judge_error(url: str, error: RequestError) -> Report:
         fix = "Correct what the server names. It must serve a chat model with a chat template."
     else:
         fix = _SEE_LOG
-    return Report(url, {"health": Finding("fail", str(error), fix)})
+    return CheckReport(url, {"health": Verdict("fail", str(error), fix)})
 
 
 def _quote(text: str, around: int = 0) -> str:
@@ -72,55 +72,55 @@ def _set_parser(evidence: Evidence) -> str:
     return f"Restart the server with {flag}.{now}"
 
 
-def _health(evidence: Evidence) -> Finding:
+def _health(evidence: Evidence) -> Verdict:
     if evidence.unhealthy:
-        return Finding("fail", evidence.unhealthy, _SEE_LOG)
+        return Verdict("fail", evidence.unhealthy, _SEE_LOG)
     replies = evidence.replies
     if odd := [r for r in replies if r.finish not in ("stop", "length", OUT_OF_TIME)]:
         detail = f"{_share(odd, evidence)} ended with the finish reason {odd[0].finish!r}"
-        return Finding("fail", detail, _SEE_LOG)
-    return Finding("ok", f"{evidence.served.model} gave {len(replies)} replies")
+        return Verdict("fail", detail, _SEE_LOG)
+    return Verdict("ok", f"{evidence.served.model} gave {len(replies)} replies")
 
 
-def _reasoning(evidence: Evidence) -> Finding:
+def _reasoning(evidence: Evidence) -> Verdict:
     replies, fields = evidence.replies, _fields(evidence)
     if mixed := [r for r in replies if tags_in(r.content) and not r.thoughts]:
         detail = (
             f"thinking is in `content`, and no reasoning field is set, in {_share(mixed, evidence)}"
         )
-        return Finding("fail", detail, _set_parser(evidence))
+        return Verdict("fail", detail, _set_parser(evidence))
     if not fields:
         return _no_reasoning(evidence)
     if any(len(set(reply.thoughts.values())) > 1 for reply in replies):
         fix = "Find the proxy or patch that sets one of them, and have it copy the other."
-        return Finding("fail", f"{_names(fields)} hold different text", fix)
+        return Verdict("fail", f"{_names(fields)} hold different text", fix)
     if not any(reply.thoughts and reply.content.strip() for reply in replies):
-        return Finding("skip", f"text came under {_names(fields)}, but no answer followed it")
+        return Verdict("skip", f"text came under {_names(fields)}, but no answer followed it")
     if unset := [name for name in REASONING_FIELDS if name not in fields]:
         detail = f"separated, under {_names(fields)} only: {_names(unset)} stays empty"
-        return Finding("warn", detail, f"Have your client read {_names(fields)}.")
-    return Finding("ok", f"separated, under {_names(fields)}")
+        return Verdict("warn", detail, f"Have your client read {_names(fields)}.")
+    return Verdict("ok", f"separated, under {_names(fields)}")
 
 
-def _no_reasoning(evidence: Evidence) -> Finding:
+def _no_reasoning(evidence: Evidence) -> Verdict:
     """No tag and no reasoning field. Only the prompt can show that the text is thinking."""
     written = [reply for reply in evidence.replies if not reply.blank]
     finished = any(reply.finished for reply in written)
     if written and opens_thinking(evidence.rendered):
         if evidence.parser and finished:
             detail = f"the prompt opens a think block, but {evidence.parser} found nothing in it"
-            return Finding("warn", detail, "Check again with a --prompt that needs thought.")
+            return Verdict("warn", detail, "Check again with a --prompt that needs thought.")
         detail = (
             "thinking is in `content`: the prompt opens a think block, and no reasoning field is "
             f"set: {_quote(written[0].content)}"
         )
-        return Finding("fail", detail, _set_parser(evidence))
+        return Verdict("fail", detail, _set_parser(evidence))
     if not finished:
-        return Finding("skip", "none seen, but no reply got far enough to rule it out")
-    return Finding("ok", "none: the model does not think on these requests")
+        return Verdict("skip", "none seen, but no reply got far enough to rule it out")
+    return Verdict("ok", "none: the model does not think on these requests")
 
 
-def _tags(evidence: Evidence) -> Finding:
+def _tags(evidence: Evidence) -> Verdict:
     replies = evidence.replies
     in_content = [(r, "`content`", r.content) for r in replies]
     in_reasoning = [(r, "the reasoning", r.reasoning) for r in replies]
@@ -129,22 +129,22 @@ def _tags(evidence: Evidence) -> Finding:
             # A reply that was cut off may have been about to close its block.
             kind = "unbalanced" if reply.finished and unbalanced(text) else "leaked"
             detail = f"{kind} {' '.join(tags)} in {where}: {_quote(text, text.find(tags[0]))}"
-            return Finding("fail", detail, _set_parser(evidence))
-    return Finding("ok", "no think tag or channel token in any text")
+            return Verdict("fail", detail, _set_parser(evidence))
+    return Verdict("ok", "no think tag or channel token in any text")
 
 
-def _answers(evidence: Evidence) -> Finding:
+def _answers(evidence: Evidence) -> Verdict:
     finished = [reply for reply in evidence.replies if reply.finished]
     if not finished:
-        return Finding("skip", "no reply finished")
+        return Verdict("skip", "no reply finished")
     empty = [reply for reply in finished if not reply.content.strip()]
     if not empty:
-        return Finding("ok", "every finished reply has an answer")
+        return Verdict("ok", "every finished reply has an answer")
     detail = f"empty `content` in {_share(empty, evidence)}"
     swallowed = next((reply.reasoning for reply in empty if reply.thoughts), None)
     if swallowed is None:
         fix = "The model stops at once. Check its weights, chat template and stop tokens."
-        return Finding("fail", detail, fix)
+        return Verdict("fail", detail, fix)
     if opens_thinking(evidence.rendered):
         fix = f"The parser never saw the think block end. {_set_parser(evidence)}"
     elif evidence.served.engine == "llamacpp":
@@ -155,16 +155,16 @@ def _answers(evidence: Evidence) -> Finding:
             "thinking. If the model does not think, restart with no --reasoning-parser "
             "(on sgl-eagle, with --reasoning-parser none)."
         )
-    return Finding("fail", f"{detail}; all the text is reasoning: {_quote(swallowed)}", fix)
+    return Verdict("fail", f"{detail}; all the text is reasoning: {_quote(swallowed)}", fix)
 
 
-def _truncation(evidence: Evidence) -> Finding:
+def _truncation(evidence: Evidence) -> Verdict:
     cut = [reply for reply in evidence.replies if reply.finish in ("length", OUT_OF_TIME)]
     late = any(each.whole is None for each in evidence.exchanges)
     if not cut and not late:
-        return Finding("ok", f"no reply reached the limit of {evidence.max_tokens} tokens")
+        return Verdict("ok", f"no reply reached the limit of {evidence.max_tokens} tokens")
     if not cut:
-        return Finding("warn", "a whole reply did not come in time", "Raise --timeout.")
+        return Verdict("warn", "a whole reply did not come in time", "Raise --timeout.")
     if any(reply.finish == OUT_OF_TIME for reply in cut):
         limit, fix = "the time limit", "Raise --timeout, or check when the server is less busy."
     else:
@@ -176,8 +176,8 @@ def _truncation(evidence: Evidence) -> Finding:
     if thinking := sum(bool(reply.thoughts) and not reply.content.strip() for reply in cut):
         detail += f", {thinking} of them while thinking"
     if any(reply.finished for reply in evidence.replies):
-        return Finding("warn", detail, fix)
-    return Finding("fail", detail, f"{fix} If no reply ever ends, check the model's stop tokens.")
+        return Verdict("warn", detail, fix)
+    return Verdict("fail", detail, f"{fix} If no reply ever ends, check the model's stop tokens.")
 
 
 def _parts(reply: Reply) -> tuple[str, str]:
@@ -215,29 +215,29 @@ def _comparable(exchanges: list[Exchange]) -> list[tuple[Reply, Reply]]:
     return [(s, w) for s, w in pairs if not any(r.blank and not r.finished for r in (s, w))]
 
 
-def _streaming(evidence: Evidence) -> Finding:
+def _streaming(evidence: Evidence) -> Verdict:
     """A GPU rounds differently by batch, so different text alone is no fault."""
     pairs = _comparable(evidence.exchanges)
     if not pairs:
-        return Finding("skip", "no prompt got text both ways")
+        return Verdict("skip", "no prompt got text both ways")
     differing = [pair for pair in pairs if not _agree(*pair)]
     for pair in differing:
         if _same_output(*pair):
-            return Finding("fail", f"from the same output, {_difference(*pair)}", _FIX_STREAMING)
+            return Verdict("fail", f"from the same output, {_difference(*pair)}", _FIX_STREAMING)
     # One pair can differ because the model chose to think only once. All of them cannot.
     if all(s.thoughts.keys() != w.thoughts.keys() for s, w in pairs):
         streamed, whole = (_names(list(reply.thoughts)) for reply in pairs[0])
         detail = f"reasoning comes under {streamed} streamed and {whole} whole"
-        return Finding("fail", detail, _FIX_STREAMING)
+        return Verdict("fail", detail, _FIX_STREAMING)
     if not differing:
-        return Finding(
+        return Verdict(
             "ok", f"streamed equals whole for {len(pairs)} prompt{'s' * (len(pairs) > 1)}"
         )
     detail = (
         f"the text differs for {len(differing)} of {len(pairs)} prompts, as rounding on a GPU can "
         f"cause: {_difference(*differing[0])}"
     )
-    return Finding("warn", detail)
+    return Verdict("warn", detail)
 
 
 def _accept_length(evidence: Evidence) -> float | None:
@@ -245,13 +245,13 @@ def _accept_length(evidence: Evidence) -> float | None:
     return drafts.tokens / drafts.rounds if drafts.rounds > 0 and drafts.proposed > 0 else None
 
 
-def _speculation(evidence: Evidence) -> Finding:
+def _speculation(evidence: Evidence) -> Verdict:
     drafts, length = evidence.drafts, _accept_length(evidence)
     if length is None:
-        return Finding("skip", "the server reported no drafts for these requests")
+        return Verdict("skip", "the server reported no drafts for these requests")
     detail = f"accept length {length:.2f} over {drafts.rounds} rounds"
     # Rounds that were not drafted lower the length too, so it cannot blame the drafter alone.
     if length < 1.1 and drafts.proposed >= 50 and drafts.accepted < 0.02 * drafts.proposed:
         detail += f": {drafts.accepted} of {drafts.proposed} drafts were accepted"
-        return Finding("warn", detail, "Use a drafter that was trained for this model, or none.")
-    return Finding("ok", detail)
+        return Verdict("warn", detail, "Use a drafter that was trained for this model, or none.")
+    return Verdict("ok", detail)

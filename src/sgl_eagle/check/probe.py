@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from sgl_eagle.check.evidence import (
     OUT_OF_TIME,
-    Drafts,
+    DraftCounts,
     Evidence,
     Exchange,
     Reply,
@@ -46,7 +46,7 @@ _MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProbeSettings:
     model: str | None = None
     prompts: tuple[str, ...] = PROMPTS
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -54,14 +54,14 @@ class Settings:
     timeout: float = 50  # seconds, for the whole check
 
 
-async def probe(url: str, settings: Settings, api_key: str | None = None) -> Evidence:
+async def probe(url: str, settings: ProbeSettings, api_key: str | None = None) -> Evidence:
     """Raises RequestError if the server cannot hold a chat at all."""
     async with Client(url, api_key) as client:
         return await _Probe(client, settings).run()
 
 
 class _Probe:
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: ProbeSettings) -> None:
         self._client = client
         self._settings = settings
         self._now = asyncio.get_running_loop().time
@@ -82,7 +82,7 @@ class _Probe:
         )
         exchanges = await self._converse()
         drafts = functools.reduce(
-            Drafts.plus, (each.whole.drafts for each in exchanges if each.whole), Drafts()
+            DraftCounts.plus, (each.whole.drafts for each in exchanges if each.whole), DraftCounts()
         )
         if before is not None and (after := await self._optional(self._counters())):
             drafts = after.plus(before, -1)
@@ -152,7 +152,7 @@ class _Probe:
         name = (await self._client.get("/model_info"))["reasoning_parser"]
         return None if name in (None, "none") else str(name)
 
-    async def _counters(self) -> Drafts | None:
+    async def _counters(self) -> DraftCounts | None:
         if (engine := self._served.engine) not in ("vllm", "llamacpp"):
             return None
         return read_metrics(await self._client.text("/metrics"), engine)

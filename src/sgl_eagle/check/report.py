@@ -7,16 +7,16 @@ Status = Literal["ok", "skip", "warn", "fail"]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Verdict:
     status: Status
     detail: str
     fix: str | None = None
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     url: str
-    checks: dict[str, Finding]
+    checks: dict[str, Verdict]
     model: str | None = None
     reasoning_fields: list[str] = field(default_factory=list)
     accept_length: float | None = None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.findings import DrafterReport
 from sgl_eagle.checkpoint.layouts import (
     actual_layout,
     architecture,
@@ -25,7 +25,7 @@ SOURCE_LINK = ".source"
 _TARGET_SIZES = ("hidden_size", "vocab_size", "num_hidden_layers")
 
 
-def _target_facts(target: dict[str, Any], report: Report) -> dict[str, Any]:
+def _target_facts(target: dict[str, Any], report: DrafterReport) -> dict[str, Any]:
     """The target's config, with each size either an integer or absent."""
     target = {"num_hidden_layers": target.get("num_layers"), **target}
     if unknown := [key for key in _TARGET_SIZES if type(target.get(key)) is not int]:
@@ -43,7 +43,7 @@ def _context(config: dict[str, Any]) -> int | None:
     return int(length * factor) if scaled else length
 
 
-def _compare_configs(given: dict[str, Any], target: dict[str, Any], report: Report) -> None:
+def _compare_configs(given: dict[str, Any], target: dict[str, Any], report: DrafterReport) -> None:
     config = report.config
     if given.get("sgl_eagle_version", VERSION) not in range(1, VERSION + 1):
         report.fault(
@@ -72,7 +72,9 @@ def _compare_configs(given: dict[str, Any], target: dict[str, Any], report: Repo
         config["dtype"] = dtype
 
 
-def _check(target: dict[str, Any], convention: str | None, eagle3: bool, report: Report) -> None:
+def _check(
+    target: dict[str, Any], convention: str | None, eagle3: bool, report: DrafterReport
+) -> None:
     given = read_config(report.folder)
     if (claimed := claimed_layout(given)) is None:
         kind = given.get("speculators_model_type") or architecture(given)
@@ -112,10 +114,10 @@ def _check(target: dict[str, Any], convention: str | None, eagle3: bool, report:
 
 def check_drafter(
     folder: Path, target: dict[str, Any], convention: str | None = None, eagle3: bool = True
-) -> Report:
+) -> DrafterReport:
     """`target` is the target's config. `eagle3` is whether the drafter is to run as EAGLE-3."""
     source = folder / SOURCE_LINK
-    report = Report(source.readlink() if source.is_symlink() else folder)
+    report = DrafterReport(source.readlink() if source.is_symlink() else folder)
     try:
         _check(target, convention, eagle3, report)
     except SglEagleError as error:

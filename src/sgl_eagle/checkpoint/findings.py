@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class DrafterFinding:
     level: Literal["fault", "warning", "note"]
     message: str
     fix: str = ""
@@ -17,7 +17,7 @@ class Finding:
 
 
 @dataclass
-class Report:
+class DrafterReport:
     folder: Path
     # None for a kind of drafter that we do not know, which is SGLang's to judge.
     layout: str | None = None
@@ -25,22 +25,22 @@ class Report:
     layers: list[int] | None = None
     layers_from: str | None = None
     vocabulary: str | None = None
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[DrafterFinding] = field(default_factory=list)
     # How SGLang must be told of the drafter: the config.json to read, and any flags.
     config: dict[str, Any] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
 
     def fault(self, message: str, fix: str = "") -> None:
-        self.findings.append(Finding("fault", message, fix))
+        self.findings.append(DrafterFinding("fault", message, fix))
 
     def warn(self, message: str, fix: str = "") -> None:
-        self.findings.append(Finding("warning", message, fix))
+        self.findings.append(DrafterFinding("warning", message, fix))
 
     def note(self, message: str, fix: str = "") -> None:
-        self.findings.append(Finding("note", message, fix))
+        self.findings.append(DrafterFinding("note", message, fix))
 
     @property
-    def faults(self) -> list[Finding]:
+    def faults(self) -> list[DrafterFinding]:
         return [finding for finding in self.findings if finding.level == "fault"]
 
     @property

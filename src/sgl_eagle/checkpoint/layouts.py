@@ -7,7 +7,7 @@ from collections.abc import Collection
 from enum import StrEnum
 from typing import Any
 
-from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.findings import DrafterReport
 
 LLAMA = "LlamaForCausalLMEagle3"
 MLA = "Eagle3DeepseekV2ForCausalLM"
@@ -70,7 +70,7 @@ def actual_layout(claimed: Layout, names: Collection[str]) -> Layout | None:
     return claimed
 
 
-def _flatten_speculators(given: dict[str, Any], report: Report) -> dict[str, Any]:
+def _flatten_speculators(given: dict[str, Any], report: DrafterReport) -> dict[str, Any]:
     config = section(given, "transformer_layer_config") | {
         key: given[key] for key in _SPECULATORS_KEYS if given.get(key) is not None
     }
@@ -101,7 +101,7 @@ def _flatten_speculators(given: dict[str, Any], report: Report) -> dict[str, Any
     return config
 
 
-def _translate_norm_output(config: dict[str, Any], report: Report) -> None:
+def _translate_norm_output(config: dict[str, Any], report: DrafterReport) -> None:
     """To SpecForge it is "norm before the head", to all others "feed back the normed state"."""
     normed = config["norm_output"]
     config["norm_output"] = bool(config.get("feed_back_normed"))
@@ -116,7 +116,7 @@ def _translate_norm_output(config: dict[str, Any], report: Report) -> None:
         )
 
 
-def sglang_config(layout: Layout, given: dict[str, Any], report: Report) -> dict[str, Any]:
+def sglang_config(layout: Layout, given: dict[str, Any], report: DrafterReport) -> dict[str, Any]:
     """A copy of the config, with every key where SGLang looks and meaning what it does there."""
     config = _flatten_speculators(given, report) if layout is Layout.SPECULATORS else dict(given)
     if layout is Layout.SPECFORGE and "norm_output" in config:

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from sgl_eagle.checkpoint.check import SOURCE_LINK, check_drafter
-from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.findings import DrafterReport
 from sgl_eagle.checkpoint.weights import weight_files
 from sgl_eagle.common.cache import cache_dir, filling
 from sgl_eagle.common.console import say
@@ -18,14 +18,14 @@ from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.models import Model, read_config
 
 
-def _reads_right(report: Report) -> bool:
+def _reads_right(report: DrafterReport) -> bool:
     try:
         return json.loads((report.folder / "config.json").read_text("utf-8")) == report.config
     except ValueError:  # transformers reads only UTF-8 with no byte-order mark.
         return False
 
 
-def served_folder(report: Report) -> Path:
+def served_folder(report: DrafterReport) -> Path:
     """For a drafter that was found good."""
     source = report.folder.absolute()
     if _reads_right(report):
@@ -43,7 +43,7 @@ def served_folder(report: Report) -> Path:
     return folder
 
 
-def admit(folder: Path, target: Model, convention: str | None, eagle3: bool) -> Report:
+def admit(folder: Path, target: Model, convention: str | None, eagle3: bool) -> DrafterReport:
     """`serve`'s check: refuse a faulty drafter, and say what was found in any other."""
     has_config = not target.left_to_sglang and (target.locate() / "config.json").is_file()
     config = read_config(target.locate()) if has_config else {}

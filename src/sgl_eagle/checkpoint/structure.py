@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from sgl_eagle.checkpoint.findings import Report, listed
+from sgl_eagle.checkpoint.findings import DrafterReport, listed
 from sgl_eagle.checkpoint.layouts import MLA, architecture, section
 from sgl_eagle.checkpoint.vocabulary import HEAD, WRONG_TARGET
 from sgl_eagle.checkpoint.weights import Stored
@@ -61,7 +61,7 @@ def _is_valid(key: str, value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-def check_settings(report: Report) -> bool:
+def check_settings(report: DrafterReport) -> bool:
     """Whether the config has a usable value for all that the network is built from."""
     config = report.config
     required = [*_SIZES, *(_MLA_SIZES if architecture(config) == MLA else ())]
@@ -114,7 +114,7 @@ def _layer_shapes(config: dict[str, Any], first: bool) -> Shapes:
     }
 
 
-def _input_norms(names: Collection[str], inputs: int, width: int, report: Report) -> Shapes:
+def _input_norms(names: Collection[str], inputs: int, width: int, report: DrafterReport) -> Shapes:
     """The optional norms before `fc`. The config and the tensors must agree on each."""
     config, shapes = report.config, Shapes()
     whole = section(config, "eagle_config").get("norm_before_fc", config.get("norm_before_fc"))
@@ -139,7 +139,7 @@ def _input_norms(names: Collection[str], inputs: int, width: int, report: Report
     return shapes
 
 
-def _follow_tensors(names: Collection[str], report: Report) -> None:
+def _follow_tensors(names: Collection[str], report: DrafterReport) -> None:
     """Where a config was copied from the target's, the tensors say what was trained."""
     config, latent = report.config, architecture(report.config) == MLA
     depth = 1
@@ -165,7 +165,7 @@ def _follow_tensors(names: Collection[str], report: Report) -> None:
         report.fault("norm_before_residual is set", "SGLang's MLA drafter cannot apply it.")
 
 
-def _expected(tensors: dict[str, Stored], report: Report) -> Shapes:
+def _expected(tensors: dict[str, Stored], report: DrafterReport) -> Shapes:
     config = report.config
     hidden = config["hidden_size"]
     width = config.get("target_hidden_size", hidden)
@@ -188,7 +188,7 @@ def _expected(tensors: dict[str, Stored], report: Report) -> Shapes:
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def _check_values(tensors: dict[str, Stored], report: Report) -> None:
+def _check_values(tensors: dict[str, Stored], report: DrafterReport) -> None:
     if broken := [name for name, tensor in tensors.items() if not tensor.is_finite()]:
         report.fault(
             f"there is NaN or infinity in {listed(broken)}",
@@ -199,7 +199,7 @@ def _check_values(tensors: dict[str, Stored], report: Report) -> None:
 
 
 def check_structure(
-    stored: dict[str, Stored], target: dict[str, Any], quantised: bool, report: Report
+    stored: dict[str, Stored], target: dict[str, Any], quantised: bool, report: DrafterReport
 ) -> None:
     config, spelled = report.config, canonical_names(stored)
     tensors = {spelled[name]: tensor for name, tensor in stored.items()}

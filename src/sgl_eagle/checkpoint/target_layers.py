@@ -7,7 +7,7 @@ always the layer that it leaves.
 import argparse
 from typing import Any
 
-from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.findings import DrafterReport
 from sgl_eagle.checkpoint.layouts import LAYER_IDS, Layout, architecture, section
 
 FLAG = "--drafter-layer-ids"
@@ -40,7 +40,7 @@ def _convention(layout: Layout, ids: list[int], nested: bool, target: dict[str, 
     return "input" if target.get("model_type") == "gpt_oss" and max(ids) == depth else "output"
 
 
-def _stated(config: dict[str, Any], report: Report) -> tuple[list[int], bool] | None:
+def _stated(config: dict[str, Any], report: DrafterReport) -> tuple[list[int], bool] | None:
     """The ids, empty if there are none, and whether they are in `eagle_config`."""
     nested, top = section(config, "eagle_config").get(LAYER_IDS), config.get(LAYER_IDS)
     for ids in (nested, top):
@@ -56,7 +56,7 @@ def _stated(config: dict[str, Any], report: Report) -> tuple[list[int], bool] | 
     return nested or top or [], bool(nested)
 
 
-def _check_range(ids: list[int], shift: int, target: dict[str, Any], report: Report) -> None:
+def _check_range(ids: list[int], shift: int, target: dict[str, Any], report: DrafterReport) -> None:
     depth = target.get("num_hidden_layers")
     if outside := [i for i in ids if i < 0 or (depth and i - shift >= depth)]:
         hint = f" If the ids name inputs, pass {FLAG} input." if outside == [depth] else ""
@@ -74,7 +74,7 @@ def _check_range(ids: list[int], shift: int, target: dict[str, Any], report: Rep
 
 
 def check_layers(
-    layout: Layout, target: dict[str, Any], convention: str | None, report: Report
+    layout: Layout, target: dict[str, Any], convention: str | None, report: DrafterReport
 ) -> None:
     """Find the layers, and state them in the config as SGLang reads them for any target."""
     config, depth = report.config, target.get("num_hidden_layers")

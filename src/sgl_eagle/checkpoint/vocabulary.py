@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.findings import DrafterReport
 from sgl_eagle.checkpoint.weights import Stored
 
 HEAD = "lm_head.weight"
@@ -24,7 +24,9 @@ def _sample(values: np.ndarray) -> str:
     return f"[{', '.join(map(str, values[:6]))}{', ...' if len(values) > 6 else ''}]"
 
 
-def _check_map(d2t: Stored, t2d: Stored | None, rows: int, size: int, report: Report) -> None:
+def _check_map(
+    d2t: Stored, t2d: Stored | None, rows: int, size: int, report: DrafterReport
+) -> None:
     offsets = d2t.integers()
     if offsets is None or d2t.dtype == "BOOL" or d2t.shape != (rows,):
         found = f"{d2t.dtype} of shape {list(d2t.shape)}"
@@ -63,7 +65,9 @@ def _check_map(d2t: Stored, t2d: Stored | None, rows: int, size: int, report: Re
     return None
 
 
-def check_vocabulary(tensors: dict[str, Stored], target: dict[str, Any], report: Report) -> None:
+def check_vocabulary(
+    tensors: dict[str, Stored], target: dict[str, Any], report: DrafterReport
+) -> None:
     config, head, d2t = report.config, tensors.get(HEAD), tensors.get("d2t")
     own, stated = config["vocab_size"], config.get("draft_vocab_size")
     size = target.get("vocab_size", own)

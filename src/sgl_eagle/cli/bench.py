@@ -15,7 +15,7 @@ from sgl_eagle.bench.sweep.results import (
     FILE,
     PromptSet,
     Results,
-    Settings,
+    SweepSettings,
     begin_or_resume,
     check_folder,
     load,
@@ -130,7 +130,7 @@ def _repeats(given: list[int] | None, levels: list[int]) -> list[int]:
 
 def read_settings(
     arguments: argparse.Namespace, model: str | None, flags: list[str], prompts: PromptSet
-) -> Settings:
+) -> SweepSettings:
     if arguments.url:
         key = argparse.ArgumentParser(add_help=False)
         key.add_argument("--api-key")
@@ -145,7 +145,7 @@ def read_settings(
         model = model or parse_options(flags).model or DEFAULT_MODEL
     repeats = _repeats(arguments.repeats, arguments.concurrency)
     levels = dict(sorted(zip(arguments.concurrency, repeats, strict=True)))
-    return Settings(
+    return SweepSettings(
         model=model,
         arms=arms,
         serve_flags=[] if arguments.url else hide_secrets(flags),
@@ -197,11 +197,14 @@ def _sweep(argv: Sequence[str]) -> int:
 
 
 def _report(results: Results, folder: Path, as_json: bool) -> None:
-    from sgl_eagle.bench.report.render import PAGE, Report  # matplotlib takes a second to import.
+    from sgl_eagle.bench.report.render import (  # matplotlib takes a second to import.
+        PAGE,
+        SweepReport,
+    )
 
     if not results.cells:
         raise SglEagleError(f"{folder / FILE} has no finished cell yet. Run the sweep again.")
-    report = Report(results)
+    report = SweepReport(results)
     text = json.dumps(report.data(), indent=2) if as_json else report.text()
     print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
     report.write(folder)

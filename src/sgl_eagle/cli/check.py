@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from sgl_eagle.check import Settings, check_server
+from sgl_eagle.check import ProbeSettings, check_server
 from sgl_eagle.common.errors import UsageError
 
 
@@ -28,14 +28,14 @@ def _parser() -> argparse.ArgumentParser:
         "--max-tokens",
         metavar="N",
         type=int,
-        default=Settings.max_tokens,
+        default=ProbeSettings.max_tokens,
         help="for each reply, up to half the context (default: %(default)s)",
     )
     add(
         "--timeout",
         metavar="SECONDS",
         type=float,
-        default=Settings.timeout,
+        default=ProbeSettings.timeout,
         help="for the whole check (default: %(default)s)",
     )
     add("--json", action="store_true", help="report as JSON")
@@ -53,15 +53,15 @@ def _template_kwargs(text: str) -> dict[str, Any]:
     return value
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def _settings(arguments: argparse.Namespace) -> ProbeSettings:
     for flag, value in (("--max-tokens", arguments.max_tokens), ("--timeout", arguments.timeout)):
         if not 0 < value < math.inf:
             raise UsageError(f"{flag} must be a number above 0: {value}")
-    prompts = tuple(arguments.prompt or Settings.prompts)
+    prompts = tuple(arguments.prompt or ProbeSettings.prompts)
     if not all(prompt.strip() for prompt in prompts):
         raise UsageError("--prompt must not be empty")
     kwargs = _template_kwargs(arguments.chat_template_kwargs)
-    return Settings(arguments.model, prompts, kwargs, arguments.max_tokens, arguments.timeout)
+    return ProbeSettings(arguments.model, prompts, kwargs, arguments.max_tokens, arguments.timeout)
 
 
 def run(argv: Sequence[str]) -> int:

@@ -97,9 +97,9 @@ def run_generate(
     arguments: argparse.Namespace, rest: Sequence[str], settings: GenerateSettings
 ) -> None:
     target, out = _generate_target(arguments, rest), arguments.out
-    from sgl_eagle.datagen.generate import Source, generate
+    from sgl_eagle.datagen.generate import TargetServer, generate
 
-    source = Source(
+    source = TargetServer(
         arguments.url,
         arguments.model if arguments.url else None,
         arguments.chat_template_kwargs,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from sgl_eagle.common.console import say
 from sgl_eagle.patching import releases, tree
 from sgl_eagle.patching.series import Series, load_series, select
-from sgl_eagle.patching.source import Source, find_source
+from sgl_eagle.patching.source import SglangSource, find_source
 
 
 def run(argv: Sequence[str]) -> int:
@@ -131,7 +131,7 @@ def _clean(args: argparse.Namespace) -> int:
 ACTIONS = {"list": _list, "check": _check, "diff": _diff, "apply": _apply, "clean": _clean}
 
 
-def _to_try(series: Series, source: Source) -> Series:
+def _to_try(series: Series, source: SglangSource) -> Series:
     if releases.is_supported(source.version):
         return select(series, source.version)
     # Its own patches alone would be few or none, and the check would pass by trying nothing.

@@ -31,7 +31,7 @@ CONCURRENCY = 16
 
 
 @dataclass
-class Totals:
+class ExtractTotals:
     """What there was to add, and of that, what did not fit the server's context."""
 
     layers: list[int]
@@ -84,7 +84,7 @@ def _size(count: int) -> str:
     return tqdm.format_sizeof(count, "B")
 
 
-def _estimate(samples: Iterator[Sample], model: Model, out: Path, totals: Totals) -> None:
+def _estimate(samples: Iterator[Sample], model: Model, out: Path, totals: ExtractTotals) -> None:
     _, width, vocabulary = _shape(model)
     for sample in samples:
         if (largest := max(sample.token_ids)) >= vocabulary:
@@ -101,7 +101,7 @@ def _estimate(samples: Iterator[Sample], model: Model, out: Path, totals: Totals
     totals.bytes_free = shutil.disk_usage(folder).free
 
 
-def describe_room(totals: Totals) -> str:
+def describe_room(totals: ExtractTotals) -> str:
     return (
         f"{totals.samples:,} samples of {totals.tokens:,} tokens take "
         f"{_size(totals.bytes_needed)}, and {_size(totals.bytes_free)} is free"
@@ -111,7 +111,9 @@ def describe_room(totals: Totals) -> str:
 class _Capture:
     """Has the server read each sample, and moves its states from the spool into the shards."""
 
-    def __init__(self, client: Client, spool: Path, writer: StatesWriter, totals: Totals) -> None:
+    def __init__(
+        self, client: Client, spool: Path, writer: StatesWriter, totals: ExtractTotals
+    ) -> None:
         self._client = client
         self._spool = spool
         self._writer = writer
@@ -178,7 +180,7 @@ def _capture(
     samples: Iterator[Sample],
     out: Path,
     made_with: dict[str, Any],
-    totals: Totals,
+    totals: ExtractTotals,
     concurrency: int,
 ) -> None:
     flags = (
@@ -214,7 +216,7 @@ def extract(
     samples: int | None = None,
     concurrency: int = CONCURRENCY,
     dry_run: bool = False,
-) -> Totals:
+) -> ExtractTotals:
     """Add to `out` what it lacks of `corpus`, or of its first `samples`."""
     header = read_header(corpus)
     if not (target.model or isinstance(header.get("model"), str)):
@@ -227,7 +229,7 @@ def extract(
         raise SglEagleError(f"{error}\nName the target with --target.") from None
     if header.get("model") not in (None, model.name):
         say(f"{'note:':<12} {header['model']} wrote the corpus, so it must have the same tokenizer")
-    totals = Totals(_layers(target, depth, layers))
+    totals = ExtractTotals(_layers(target, depth, layers))
     made_with = {"model": model.name, "layers": totals.layers, "corpus": header}
     with exclusive(out):
         check_folder(out, made_with)

@@ -21,8 +21,14 @@ from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.formats import check_same_settings, exclusive
 from sgl_eagle.datagen.chat_template import Template, Unusable
 from sgl_eagle.datagen.corpus import CorpusWriter, begun, read_header, read_samples
-from sgl_eagle.datagen.generation_client import Author
-from sgl_eagle.datagen.generation_loop import MISSING_REASONING, Collector, Job, Totals, trial
+from sgl_eagle.datagen.generation_client import GenerationClient
+from sgl_eagle.datagen.generation_loop import (
+    MISSING_REASONING,
+    CorpusTotals,
+    GenerationLoop,
+    Job,
+    trial,
+)
 from sgl_eagle.datagen.sets import IdSet, SeenPrompts
 from sgl_eagle.datagen.settings import GenerateSettings
 from sgl_eagle.launch.options import Options
@@ -33,7 +39,7 @@ _ABOUT_REASONING = ("reasoning", "tags", "answers")
 
 
 @dataclass(frozen=True)
-class Source:
+class TargetServer:
     """Whom to ask, and how. With no `url`, the target gets a server of its own."""
 
     url: str | None = None
@@ -64,7 +70,7 @@ class Backlog:
             say(f"{prompts} has {available:,} prompts, and --samples takes the first {samples:,}")
         self.total = min(samples, available)
         self.header = read_header(out) if begun(out) else {}
-        self.totals, self.finished, self._done = Totals(), 0, IdSet()
+        self.totals, self.finished, self._done = CorpusTotals(), 0, IdSet()
         self.seen_prompts = None if prompts else SeenPrompts()
         for sample in read_samples(out) if self.header else ():
             self._done.add(sample.id)
@@ -82,7 +88,7 @@ class Backlog:
 @dataclass
 class _Run:
     target: Options
-    source: Source
+    source: TargetServer
     settings: GenerateSettings
     out: Path
     backlog: Backlog
@@ -99,13 +105,13 @@ class _Run:
             "chat_template_kwargs": self.source.template_kwargs or None,
         }
 
-    async def _check(self, url: str) -> check.Report:
+    async def _check(self, url: str) -> check.CheckReport:
         """Slow, rambling or badly streamed replies do not spoil a corpus, so they only warn."""
         source = self.source
-        asking = check.Settings(
+        asking = check.ProbeSettings(
             model=source.served_model,
             template_kwargs=source.template_kwargs,
-            max_tokens=min(self.settings.max_tokens, check.Settings.max_tokens),
+            max_tokens=min(self.settings.max_tokens, check.ProbeSettings.max_tokens),
             timeout=min(self.settings.timeout, CHECK_SECONDS),
         )
         report = await check.check_server(url, asking, self.target.api_key)
@@ -120,7 +126,7 @@ class _Run:
         return report
 
     async def _rehearse(
-        self, author: Author, template: Template, must_reason: bool, named: bool
+        self, author: GenerationClient, template: Template, must_reason: bool, named: bool
     ) -> None:
         """Go the whole way for one question, which shows how this server is to be asked."""
         try:
@@ -156,14 +162,14 @@ class _Run:
         trusted = "--trust-remote-code" in self.target.rest
         template = Template(target_model(self.target), trusted, source.template_kwargs)
         async with Client(url, self.target.api_key, self.settings.timeout) as client:
-            author = Author(client, template, self.settings, str(report.model))
+            author = GenerationClient(client, template, self.settings, str(report.model))
             author.seen_prompts = backlog.seen_prompts
             await self._rehearse(author, template, must_reason, named)
             with (
                 CorpusWriter(self.out, self.made_with(), {"reasoning": thinks}) as corpus,
                 progress("generate", backlog.total, backlog.finished) as bar,
             ):
-                collector = Collector(author, corpus.append, backlog.totals, must_reason)
+                collector = GenerationLoop(author, corpus.append, backlog.totals, must_reason)
                 await collector.run(backlog.jobs(), self.settings.concurrency, bar)
 
 
@@ -172,10 +178,10 @@ def generate(
     out: Path,
     settings: GenerateSettings,
     prompts: Path | None = None,
-    source: Source | None = None,
-) -> Totals:
+    source: TargetServer | None = None,
+) -> CorpusTotals:
     """Bring the corpus `out` up to `settings.samples` samples, or to the end of `prompts`."""
-    source = source or Source()
+    source = source or TargetServer()
     url = server_root(source.url) if source.url else None
     if not url:  # Our own server does not come back once it is gone.
         settings = dataclasses.replace(settings, retries=min(settings.retries, 2))

@@ -17,7 +17,7 @@ from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.think_tags import ANY_TAG
 from sgl_eagle.datagen.chat_template import Template, Unusable, from_user
 from sgl_eagle.datagen.corpus import Sample
-from sgl_eagle.datagen.retokenize import Rebuilder, Usage
+from sgl_eagle.datagen.retokenize import Retokenizer, Usage
 from sgl_eagle.datagen.sets import SeenPrompts
 from sgl_eagle.datagen.settings import GenerateSettings
 
@@ -60,7 +60,7 @@ def _seed(*parts: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
-class Author:
+class GenerationClient:
     """Its methods raise Unusable for a fault of one prompt, and RequestError for the server's."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Author:
         self._template = template
         self._settings = settings
         self._model = model
-        self._rebuilder = Rebuilder(template)
+        self._rebuilder = Retokenizer(template)
         # Fields outside the OpenAI API go to a server until it proves to refuse them.
         self.extensions = True
         self.seen_prompts: SeenPrompts | None = None

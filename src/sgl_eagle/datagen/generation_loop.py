@@ -34,7 +34,7 @@ class Writes(Protocol):
 
 
 @dataclass
-class Totals:
+class CorpusTotals:
     """The whole corpus in the first three, and this run in the rest."""
 
     samples: int = 0
@@ -65,9 +65,13 @@ async def trial(author: Writes, must_reason: bool) -> tuple[str, Written]:
     raise cause
 
 
-class Collector:
+class GenerationLoop:
     def __init__(
-        self, author: Writes, append: Callable[[Sample], None], totals: Totals, must_reason: bool
+        self,
+        author: Writes,
+        append: Callable[[Sample], None],
+        totals: CorpusTotals,
+        must_reason: bool,
     ) -> None:
         self._author = author
         self._append = append

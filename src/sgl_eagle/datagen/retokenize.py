@@ -23,7 +23,7 @@ class Usage(NamedTuple):
     response: int
 
 
-class _Layout(NamedTuple):
+class _TurnGuess(NamedTuple):
     """One guess at what the server took out of the text."""
 
     frame: Frame
@@ -31,13 +31,13 @@ class _Layout(NamedTuple):
     counts_end: bool  # the token that ends the reply, in its usage
 
 
-class Rebuilder:
+class Retokenizer:
     def __init__(self, template: Template) -> None:
         self._template = template
         # One server treats all replies alike, so the layout that has added up most often is right.
-        self._exact: Counter[_Layout] = Counter()
+        self._exact: Counter[_TurnGuess] = Counter()
 
-    def _layouts(self, reply: Reply) -> Iterator[_Layout]:
+    def _layouts(self, reply: Reply) -> Iterator[_TurnGuess]:
         template = self._template
         if not reply.reasoning:
             # A block that the prompt opened must have been closed somewhere.
@@ -48,10 +48,10 @@ class Rebuilder:
         for counts_end in (True, False):
             for frame in frames:
                 spaced = frame != (frame.before.strip(), frame.between.strip())
-                yield _Layout(frame, spaced, counts_end)
+                yield _TurnGuess(frame, spaced, counts_end)
 
     @staticmethod
-    def _text(reply: Reply, layout: _Layout) -> str:
+    def _text(reply: Reply, layout: _TurnGuess) -> str:
         reasoning, content = reply.reasoning, reply.content
         if layout.trimmed:
             reasoning, content = reasoning.strip(), content.lstrip()
@@ -90,7 +90,7 @@ class Rebuilder:
             raise Unusable("its text does not come back the same through the tokenizer")
         return prompt_ids, ids + end
 
-    def _choose(self, counts: dict[_Layout, int], written: int) -> _Layout:
+    def _choose(self, counts: dict[_TurnGuess, int], written: int) -> _TurnGuess:
         self._exact.update(layout for layout, count in counts.items() if count == written)
         ranked = sorted(counts, key=lambda layout: -self._exact[layout])
         for layout in ranked:

@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     topic: str
     found: str
     status: Literal["ok", "warn", "fail"] = "ok"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sgl_eagle.doctor.findings import Finding
+from sgl_eagle.doctor.findings import Diagnosis
 from sgl_eagle.doctor.software import INSTALL_CUDA, Software
 from sgl_eagle.launch.hardware import Hardware, Link
 from sgl_eagle.launch.nodes import node_name
@@ -12,51 +12,51 @@ GIB = 2**30
 _DRIVERS = {12: 525, 13: 580}
 
 
-def _devices(hardware: Hardware) -> Iterator[Finding]:
+def _devices(hardware: Hardware) -> Iterator[Diagnosis]:
     gpus = hardware.gpus
     sizes = " and ".join(dict.fromkeys(f"{gpu.memory / GIB:.0f}" for gpu in gpus))
     found = f"{hardware.describe_gpus()}, {sizes} GiB each"
     if len({(gpu.sm, round(gpu.memory / GIB)) for gpu in gpus}) > 1:
-        yield Finding("GPUs", found, "warn", "Choose GPUs of one kind with CUDA_VISIBLE_DEVICES.")
+        yield Diagnosis("GPUs", found, "warn", "Choose GPUs of one kind with CUDA_VISIBLE_DEVICES.")
     else:
         name = node_name(hardware)
-        yield Finding("GPUs", found if " " in name else f"{found} (--hardware {name})")
+        yield Diagnosis("GPUs", found if " " in name else f"{found} (--hardware {name})")
     capability = ", ".join(dict.fromkeys(f"sm_{gpu.sm}" if gpu.sm else "unknown" for gpu in gpus))
     if any(0 < gpu.sm < 75 for gpu in gpus):
         fix = "SGLang needs sm_75 or newer. Use another GPU, or serve with --device cpu."
-        yield Finding("capability", capability, "fail", fix)
+        yield Diagnosis("capability", capability, "fail", fix)
     else:
-        yield Finding("capability", capability)
+        yield Diagnosis("capability", capability)
     if busy := [f"{gpu.used / GIB:.0f}" for gpu in gpus if gpu.used > 0.1 * gpu.memory]:
         found = f"{len(busy)} of {len(gpus)} GPUs are in use ({', '.join(busy)} GiB)"
         fix = "Stop what nvidia-smi lists, or choose other GPUs with CUDA_VISIBLE_DEVICES."
-        yield Finding("GPU memory", found, "warn", fix)
+        yield Diagnosis("GPU memory", found, "warn", fix)
 
 
-def _driver(hardware: Hardware, software: Software) -> Finding:
+def _driver(hardware: Hardware, software: Software) -> Diagnosis:
     runs, built = hardware.driver_cuda or (0, 0), software.torch_cuda
     found = f"{hardware.driver}, for CUDA up to {runs[0]}.{runs[1]}"
     if built is None:
-        return Finding("driver", f"{found}; torch has no CUDA", "fail", f"{INSTALL_CUDA}.")
+        return Diagnosis("driver", f"{found}; torch has no CUDA", "fail", f"{INSTALL_CUDA}.")
     found += f"; torch is built for {built[0]}.{built[1]}"
     if built < (12, 8) and any(gpu.sm >= 100 for gpu in hardware.gpus):
         fix = f"Blackwell needs CUDA 12.8 or newer: {INSTALL_CUDA}."
-        return Finding("driver", found, "fail", fix)
+        return Diagnosis("driver", found, "fail", fix)
     # The trial has the last word: a data-centre GPU can run a newer CUDA through cuda-compat.
     if software.trial_error is None:
-        return Finding("driver", f"{found}, and ran a kernel on each GPU")
+        return Diagnosis("driver", f"{found}, and ran a kernel on each GPU")
     fix = "Check that nvidia-smi works, and that the GPUs are free and in the default compute mode."
     if runs[0] < built[0]:
         branch = f"{_DRIVERS[built[0]]} or newer" if built[0] in _DRIVERS else "a newer branch"
         fix = f"Upgrade NVIDIA's driver to {branch}."
     elif "802" in software.trial_error:  # "System not yet initialized."
         fix = "Start the service nvidia-fabricmanager, in the driver's version."
-    return Finding("driver", f"{found}, and could not run: {software.trial_error}", "fail", fix)
+    return Diagnosis("driver", f"{found}, and could not run: {software.trial_error}", "fail", fix)
 
 
-def _interconnect(link: Link) -> Finding:
+def _interconnect(link: Link) -> Diagnosis:
     if link is Link.HOST:
-        return Finding(
+        return Diagnosis(
             "interconnect",
             f"{link}: tensor parallelism will be slow",
             "warn",
@@ -64,18 +64,18 @@ def _interconnect(link: Link) -> Finding:
             "firmware, or keep a server on GPUs that reach each other.",
         )
     advice = ". If a start hangs in NCCL, set NCCL_P2P_DISABLE=1" if link is Link.PCIE else ""
-    return Finding("interconnect", f"{link}{advice}")
+    return Diagnosis("interconnect", f"{link}{advice}")
 
 
-def judge_gpus(hardware: Hardware, software: Software) -> Iterator[Finding]:
+def judge_gpus(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
     if hardware.fault:
         found, _, fix = hardware.fault.partition(". ")
-        yield Finding("GPUs", f"{found}, so `serve` would use the CPU", "fail", fix)
+        yield Diagnosis("GPUs", f"{found}, so `serve` would use the CPU", "fail", fix)
     elif not hardware.gpus and hardware.cuda_packages:
         found = "none, though the CUDA packages are installed. `serve` would use the CPU"
-        yield Finding("GPUs", found, "warn", "In Docker, pass --gpus all.")
+        yield Diagnosis("GPUs", found, "warn", "In Docker, pass --gpus all.")
     elif not hardware.gpus:
-        yield Finding("GPUs", "none. `serve` uses the CPU")
+        yield Diagnosis("GPUs", "none. `serve` uses the CPU")
     else:
         yield from _devices(hardware)
         yield _driver(hardware, software)

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from sgl_eagle.doctor.findings import Finding
+from sgl_eagle.doctor.findings import Diagnosis
 from sgl_eagle.launch.hardware import Hardware
 
 INSTALL_CUDA = 'pip install ".[cuda]" in the checkout'
@@ -96,22 +96,22 @@ def survey_software(hardware: Hardware) -> Software:
     )
 
 
-def _package(name: str, hardware: Hardware, software: Software) -> Finding:
+def _package(name: str, hardware: Hardware, software: Software) -> Diagnosis:
     label, version, needed = _LABELS[name], software.versions.get(name), software.required.get(name)
     if version is None and name not in _CUDA_ONLY:
-        return Finding(label, "not installed", "fail", "pip install . in the checkout.")
+        return Diagnosis(label, "not installed", "fail", "pip install . in the checkout.")
     if version is None:
-        return Finding(label, "not installed" if hardware.gpus else "not needed on a CPU")
+        return Diagnosis(label, "not installed" if hardware.gpus else "not needed on a CPU")
     if needed and not needed.contains(version, prereleases=True):
         fix = f'pip install "{name}{needed}", unless the image that you run chose this version.'
-        return Finding(label, f"{version}, where {needed} is required", "warn", fix)
-    return Finding(label, version)
+        return Diagnosis(label, f"{version}, where {needed} is required", "warn", fix)
+    return Diagnosis(label, version)
 
 
-def judge_software(hardware: Hardware, software: Software) -> Iterator[Finding]:
-    yield Finding("Python", f"{platform.python_version()}, {sys.executable}")
+def judge_software(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
+    yield Diagnosis("Python", f"{platform.python_version()}, {sys.executable}")
     if hardware.gpus and not hardware.cuda_packages:
-        yield Finding(
+        yield Diagnosis(
             "CUDA packages",
             "there are GPUs, but the [cuda] extra (FlashInfer and SGLang's kernels) is missing, "
             "so `serve` refuses to start",
@@ -122,7 +122,7 @@ def judge_software(hardware: Hardware, software: Software) -> Iterator[Finding]:
         if name in software.versions or hardware.cuda_packages or not hardware.gpus:
             yield _package(name, hardware, software)
     if hardware.gpus and software.nvcc:
-        yield Finding("nvcc", software.nvcc)
+        yield Diagnosis("nvcc", software.nvcc)
     elif hardware.gpus:
         found = "not found. SGLang and FlashInfer compile kernels as they start"
-        yield Finding("nvcc", found, "warn", "Install the CUDA toolkit, or set CUDA_HOME to it.")
+        yield Diagnosis("nvcc", found, "warn", "Install the CUDA toolkit, or set CUDA_HOME to it.")

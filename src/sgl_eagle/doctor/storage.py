@@ -8,39 +8,39 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from sgl_eagle.common.cache import cache_dir
-from sgl_eagle.doctor.findings import Finding
+from sgl_eagle.doctor.findings import Diagnosis
 from sgl_eagle.launch.hardware import GB, Hardware
 
 
-def judge_folder(topic: str, folder: Path, needed: float, why: str, variable: str) -> Finding:
+def judge_folder(topic: str, folder: Path, needed: float, why: str, variable: str) -> Diagnosis:
     """A warning at worst: the folder may hold all that is needed already."""
     # os.path, as Path.exists raises for a folder that we may not enter.
     nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         fix = f"Set {variable} to a writable folder, unless this one is filled already."
-        return Finding(topic, f"{folder} cannot be written", "warn", fix)
+        return Diagnosis(topic, f"{folder} cannot be written", "warn", fix)
     free = shutil.disk_usage(nearest).free
     found = f"{free / GB:.1f} GB free in {folder}"
     if free < needed:
-        return Finding(topic, f"{found}, and {why}", "warn", f"Free some, or set {variable}.")
-    return Finding(topic, found)
+        return Diagnosis(topic, f"{found}, and {why}", "warn", f"Free some, or set {variable}.")
+    return Diagnosis(topic, found)
 
 
-def judge_shared_memory(free: int, gpus: int) -> Finding:
+def judge_shared_memory(free: int, gpus: int) -> Diagnosis:
     """Ranks exchange batches through it, and NCCL uses it between GPUs that are not peers."""
     found = f"{free / GB:.2f} GB free in /dev/shm"
     if gpus and free < GB:
         fix = "In Docker, pass --shm-size 32g. Elsewhere: mount -o remount,size=32G /dev/shm"
-        return Finding("shared memory", found, "fail" if gpus > 1 else "warn", fix)
-    return Finding("shared memory", found)
+        return Diagnosis("shared memory", found, "fail" if gpus > 1 else "warn", fix)
+    return Diagnosis("shared memory", found)
 
 
-def judge_storage(hardware: Hardware) -> Iterator[Finding]:
+def judge_storage(hardware: Hardware) -> Iterator[Diagnosis]:
     found = f"{hardware.free_memory / GB:.1f} GB available, {len(os.sched_getaffinity(0))} cores"
     if hardware.free_memory < 5 * GB:
-        yield Finding("memory", found, "warn", "Free some: the smallest server takes about 5 GB.")
+        yield Diagnosis("memory", found, "warn", "Free some: the smallest server takes about 5 GB.")
     else:
-        yield Finding("memory", found)
+        yield Diagnosis("memory", found)
     shared = Path("/dev/shm")
     free = shutil.disk_usage(shared).free if shared.is_dir() else 0
     yield judge_shared_memory(free, len(hardware.gpus))

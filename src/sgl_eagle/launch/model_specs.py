@@ -15,7 +15,7 @@ _BYTES = {"INT4": 0.5625, "NVFP4": 0.5625, "MXFP4": 0.5625, "FP8": 1.0, "INT8": 
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelSpec:
     """None means that the files do not say."""
 
     architecture: str | None = None
@@ -98,14 +98,14 @@ def _weights(folder: Path, config: dict[str, Any], quantization: str | None) -> 
     return None
 
 
-def read_traits(folder: Path | None) -> Traits:
+def read_model_spec(folder: Path | None) -> ModelSpec:
     if folder is None or not (folder / "config.json").is_file():
-        return Traits()
+        return ModelSpec()
     config = read_config(folder)
     config |= section(config, "transformer_layer_config")  # A drafter from speculators.
     quantization = _quantization(folder, config)
     latent = "mla" if config.get("kv_lora_rank") else "dense"
-    return Traits(
+    return ModelSpec(
         architecture=architecture(read_config(folder, outer=True)),
         quantization=quantization,
         attention="sparse" if latent == "mla" and config.get("index_topk") else latent,

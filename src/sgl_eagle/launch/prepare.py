@@ -13,7 +13,7 @@ from sgl_eagle.common.errors import ReportedError, UsageError
 from sgl_eagle.common.models import Model, has_weights
 from sgl_eagle.launch.hardware import Hardware, detect_hardware
 from sgl_eagle.launch.health import local_url
-from sgl_eagle.launch.model_specs import read_traits
+from sgl_eagle.launch.model_specs import read_model_spec
 from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
 from sgl_eagle.launch.plan import Plan, make_plan
@@ -70,8 +70,8 @@ def _tuning(plan: Plan, hardware: Hardware, folders: dict[str, Path]) -> Tuning 
     if plan.on_cpu or not (options.device or "cuda").startswith("cuda"):
         return None
     eagle3 = "drafter" in folders and (options.algorithm or "EAGLE3").upper() == "EAGLE3"
-    drafter = read_traits(folders["drafter"]) if eagle3 else None
-    return tune(options, hardware, read_traits(folders.get("model")), drafter, os.environ)
+    drafter = read_model_spec(folders["drafter"]) if eagle3 else None
+    return tune(options, hardware, read_model_spec(folders.get("model")), drafter, os.environ)
 
 
 def _hardware(options: Options) -> Hardware:

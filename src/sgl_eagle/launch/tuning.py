@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgl_eagle.launch.hardware import GB, Hardware
-from sgl_eagle.launch.model_specs import Traits
+from sgl_eagle.launch.model_specs import ModelSpec
 from sgl_eagle.launch.nodes import node_name
 from sgl_eagle.launch.options import Options, given
 from sgl_eagle.launch.profiles import BACKEND_FLAGS, FAMILIES, LAYOUT, LAYOUT_FLAGS, RULES, Rule
@@ -58,14 +58,14 @@ class Tuning:
         return next((int(str(s.value)) for s in self._applied if s.name == "--tp-size"), None)
 
 
-def _family(model: Traits) -> str | None:
+def _family(model: ModelSpec) -> str | None:
     """A cut-down model of the same architecture is not of the family."""
     family, least = FAMILIES.get(model.architecture or "", (None, 0))
     fits = (model.weights is None or model.weights >= least * GB) and model.splits_over(8)
     return family if fits or not least else None
 
 
-def _fitting_tp(weights: int, model: Traits, hardware: Hardware) -> int:
+def _fitting_tp(weights: int, model: ModelSpec, hardware: Hardware) -> int:
     """The fewest GPUs that leave room, or else the most. One, wherever that could work."""
     memory = min(gpu.memory for gpu in hardware.gpus)
     if weights <= _TOO_FULL * memory:
@@ -74,7 +74,7 @@ def _fitting_tp(weights: int, model: Traits, hardware: Hardware) -> int:
     return next((n for n in counts if weights <= _ROOMY * memory * n), counts[-1])
 
 
-def _inherited_backend(options: Options, model: Traits, sm: int) -> str | None:
+def _inherited_backend(options: Options, model: ModelSpec, sm: int) -> str | None:
     """The one kind of attention that the target's backend runs, if it runs only one."""
     named = [given(options, flag) for flag in BACKEND_FLAGS]
     for backend in named:
@@ -87,7 +87,7 @@ def _inherited_backend(options: Options, model: Traits, sm: int) -> str | None:
     return None
 
 
-def _suits_trtllm(options: Options, drafter: Traits) -> bool:
+def _suits_trtllm(options: Options, drafter: ModelSpec) -> bool:
     """It takes no trees, and would change a page size that the user set."""
     others = ("--page-size", "--speculative-draft-window-size")
     plain = options.topk in (None, 1) and all(given(options, flag) is None for flag in others)
@@ -133,8 +133,8 @@ def _cautions(facts: dict[str, Any], options: Options, hardware: Hardware) -> tu
 def tune(
     options: Options,
     hardware: Hardware,
-    model: Traits,
-    drafter: Traits | None,
+    model: ModelSpec,
+    drafter: ModelSpec | None,
     environment: Mapping[str, str],
 ) -> Tuning:
     """`drafter` is the EAGLE-3 drafter, if there is one. `environment` is the user's."""

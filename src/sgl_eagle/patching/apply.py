@@ -8,7 +8,7 @@ import libcst as cst
 from sgl_eagle.patching.codemod import apply_edit
 from sgl_eagle.patching.edits import Edit
 from sgl_eagle.patching.errors import PatchError, SourceError
-from sgl_eagle.patching.pristine import Source
+from sgl_eagle.patching.pristine import SglangSource
 from sgl_eagle.patching.series import Series
 
 _SYNTAX_ERRORS = (SyntaxError, cst.ParserSyntaxError, cst.CSTValidationError)
@@ -39,7 +39,7 @@ class Outcome:
     misfits: list[Misfit] = field(default_factory=list)
 
 
-def apply_series(source: Source, series: Series) -> dict[str, bytes]:
+def apply_series(source: SglangSource, series: Series) -> dict[str, bytes]:
     """The new bytes of each file that `series` changes. Raises unless every edit fits."""
     outcome = try_series(source, series)
     if outcome.misfits:
@@ -51,7 +51,7 @@ def apply_series(source: Source, series: Series) -> dict[str, bytes]:
     return outcome.files
 
 
-def try_series(source: Source, series: Series) -> Outcome:
+def try_series(source: SglangSource, series: Series) -> Outcome:
     """Try every patch of `series`, whatever its version range, and carry on past misfits.
 
     An edit with a range of its own is one of several forms, so only the source's form is tried.
@@ -71,7 +71,9 @@ def try_series(source: Source, series: Series) -> Outcome:
     return outcome
 
 
-def _patch_file(source: Source, file: str, steps: list[tuple[str, Edit]], outcome: Outcome) -> None:
+def _patch_file(
+    source: SglangSource, file: str, steps: list[tuple[str, Edit]], outcome: Outcome
+) -> None:
     try:
         module = _parse(source, file)
     except PatchError as error:
@@ -104,7 +106,7 @@ def _patch_file(source: Source, file: str, steps: list[tuple[str, Edit]], outcom
                 return
 
 
-def _parse(source: Source, file: str) -> cst.Module:
+def _parse(source: SglangSource, file: str) -> cst.Module:
     pristine = source.read(file)
     if pristine is None:
         raise PatchError("no such file")

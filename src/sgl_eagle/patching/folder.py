@@ -13,14 +13,14 @@ from sgl_eagle.common import cache
 from sgl_eagle.patching import releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.manifest import File
-from sgl_eagle.patching.pristine import Source
+from sgl_eagle.patching.pristine import SglangSource
 
 
 def is_package(folder: Path) -> bool:
     return (folder / "__init__.py").is_file() and (folder / "srt").is_dir()
 
 
-class Folder(Source):
+class Folder(SglangSource):
     """The `sglang` package at `path`. An editable install passes the metadata that lies apart."""
 
     def __init__(self, path: Path, origin: str, dist: metadata.Distribution | None = None) -> None:

@@ -10,7 +10,7 @@ from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.manifest import MANIFEST, File
 
 
-class Source(ABC):
+class SglangSource(ABC):
     """A pristine SGLang. It is only ever read."""
 
     def __init__(self, path: Path, version: str, origin: str) -> None:

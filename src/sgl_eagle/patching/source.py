@@ -14,13 +14,13 @@ from sgl_eagle.patching import releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.folder import Folder, is_package
 from sgl_eagle.patching.manifest import MANIFEST
-from sgl_eagle.patching.pristine import Source
+from sgl_eagle.patching.pristine import SglangSource
 from sgl_eagle.patching.wheel import Wheel
 
-__all__ = ["Source", "find_source", "needs_download"]
+__all__ = ["SglangSource", "find_source", "needs_download"]
 
 
-def find_source(spec: str | None = None, *, any_release: bool = False) -> Source:
+def find_source(spec: str | None = None, *, any_release: bool = False) -> SglangSource:
     """The SGLang that `spec` names: a version, a wheel or a folder.
 
     Without `spec`: the one in SGL_EAGLE_SGLANG, else the installed one, else the pinned wheel.
@@ -63,12 +63,12 @@ def _version(spec: str) -> str:
         ) from None
 
 
-def _release(version: str) -> Source:
+def _release(version: str) -> SglangSource:
     path, digest = releases.fetch_wheel(version)
     return Wheel(path, "pinned wheel" if version in releases.PINS else "unpinned wheel", digest)
 
 
-def _folder(path: Path) -> Source:
+def _folder(path: Path) -> SglangSource:
     for package in (path, path / "sglang", path / "python" / "sglang"):
         if is_package(package):
             return Folder(package, f"folder {package}")
@@ -77,7 +77,7 @@ def _folder(path: Path) -> Source:
     )
 
 
-def _installed() -> Source | None:
+def _installed() -> SglangSource | None:
     for package in _importable():
         if is_package(package) and not _is_patched(package):
             unpatched = [entry for entry in sys.path if not _is_patched(Path(entry, "sglang"))]

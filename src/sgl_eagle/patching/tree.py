@@ -12,20 +12,20 @@ from sgl_eagle.common import cache
 from sgl_eagle.common.cache import CacheError
 from sgl_eagle.common.console import say
 from sgl_eagle.patching import manifest, releases
-from sgl_eagle.patching.pristine import Source
+from sgl_eagle.patching.pristine import SglangSource
 from sgl_eagle.patching.series import Series, load_series, select
 
 # Raise this whenever the same source and series would give a different tree.
 _FORMAT = 1
 
 
-def tree_places(source: Source, series: Series) -> list[Path]:
+def tree_places(source: SglangSource, series: Series) -> list[Path]:
     """Where the tree is if it has been built. It is built in the last."""
     name = f"sglang-{source.version}-{_key(source, series)}"
     return [folder / "trees" / name for folder in cache.readable_caches()]
 
 
-def patched_tree(source: Source, series: Series | None = None) -> Path:
+def patched_tree(source: SglangSource, series: Series | None = None) -> Path:
     """The folder to put on PYTHONPATH, built now unless a cache holds it undamaged."""
     releases.require_supported(source.version, source.origin)
     series = select(load_series() if series is None else series, source.version)
@@ -74,13 +74,13 @@ def clean() -> tuple[list[Path], list[Path]]:
     return removed, kept
 
 
-def _key(source: Source, series: Series) -> str:
+def _key(source: SglangSource, series: Series) -> str:
     edits = [(name, patch.edits) for name, patch in series.items()]
     parts = (_FORMAT, sysconfig.get_config_var("SOABI"), source.digest(), edits)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _build(source: Source, series: Series, folder: Path) -> None:
+def _build(source: SglangSource, series: Series, folder: Path) -> None:
     from sgl_eagle.patching.apply import apply_series  # Brings in libcst, which only a build needs.
 
     say(f"patching {source}")

@@ -13,10 +13,10 @@ from packaging.tags import parse_tag
 from sgl_eagle.patching import releases
 from sgl_eagle.patching.errors import SourceError
 from sgl_eagle.patching.manifest import File
-from sgl_eagle.patching.pristine import Source
+from sgl_eagle.patching.pristine import SglangSource
 
 
-class Wheel(Source):
+class Wheel(SglangSource):
     def __init__(self, path: Path, origin: str, digest: str | None = None) -> None:
         self.path = path
         self._digest = digest

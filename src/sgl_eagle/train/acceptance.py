@@ -31,7 +31,7 @@ def _context_range(context: int) -> tuple[int, int]:
 
 
 @dataclass
-class Acceptance:
+class AcceptanceCounts:
     """Counts, each keyed by what is counted and where."""
 
     depth: int
@@ -52,8 +52,8 @@ class Acceptance:
                     counts["rounds", key] += 1
                     counts["gained", key] += min(accepted + 1, len(runs) - 1 - place)
 
-    def __add__(self, other: "Acceptance") -> "Acceptance":
-        return Acceptance(self.depth, self.counts + other.counts)
+    def __add__(self, other: "AcceptanceCounts") -> "AcceptanceCounts":
+        return AcceptanceCounts(self.depth, self.counts + other.counts)
 
     def _ratio(self, part: str, whole: str, key: Any) -> float:
         return self.counts[part, key] / max(1, self.counts[whole, key])

@@ -14,18 +14,18 @@ from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.models import Model, read_config
 from sgl_eagle.datagen.states import Entry
 from sgl_eagle.launch.options import BUILTIN_DRAFTER
-from sgl_eagle.train.acceptance import Acceptance
+from sgl_eagle.train.acceptance import AcceptanceCounts
 from sgl_eagle.train.data import batches
-from sgl_eagle.train.data.dataset import Source, read_sources
+from sgl_eagle.train.data.dataset import StatesFolder, read_sources
 from sgl_eagle.train.loss import rows_at_once
-from sgl_eagle.train.model.draft_model import Assembly, arithmetic, load_drafter
+from sgl_eagle.train.model.draft_model import DraftModel, arithmetic, load_drafter
 from sgl_eagle.train.ranks import local_device
 
 _BATCH_TOKENS = 2048
 _TARGET_KEYS = ("hidden_size", "vocab_size", "num_attention_heads", "max_position_embeddings")
 
 
-def fetch_target(name: str | None, sources: Sequence[Source]) -> Path:
+def fetch_target(name: str | None, sources: Sequence[StatesFolder]) -> Path:
     folder = fetch_shared_tensors(Model(name or sources[0].model, "target"))
     config = read_config(folder)
     if missing := [key for key in _TARGET_KEYS if type(config.get(key)) is not int]:
@@ -35,7 +35,9 @@ def fetch_target(name: str | None, sources: Sequence[Source]) -> Path:
     return folder
 
 
-def fetch_drafter(name: str, target: Path, states: Source, convention: str | None) -> Assembly:
+def fetch_drafter(
+    name: str, target: Path, states: StatesFolder, convention: str | None
+) -> DraftModel:
     folder = builtin_drafter(target) if name == BUILTIN_DRAFTER else Model(name, "drafter").fetch()
     drafter = load_drafter(folder, target, convention)
     if (layers := drafter.network.config["eagle_config"][LAYER_IDS]) != states.layers:
@@ -47,9 +49,9 @@ def fetch_drafter(name: str, target: Path, states: Source, convention: str | Non
 
 
 @torch.no_grad()
-def measure(drafter: Assembly, groups: Iterable[Sequence[Entry]], depth: int) -> Acceptance:
+def measure(drafter: DraftModel, groups: Iterable[Sequence[Entry]], depth: int) -> AcceptanceCounts:
     """A draft that has missed is worth nothing further, so each step may read the text's token."""
-    head, acceptance = drafter.head, Acceptance(depth)
+    head, acceptance = drafter.head, AcceptanceCounts(depth)
     for entries in groups:
         batch = batches.load(entries, head.device)
         drafts, following = batch.drafts(), batch.tokens.roll(-1)
@@ -71,7 +73,7 @@ def measure(drafter: Assembly, groups: Iterable[Sequence[Entry]], depth: int) ->
 
 def evaluate(
     name: str, states: Sequence[Path], target: str | None, depth: int, convention: str | None
-) -> Acceptance:
+) -> AcceptanceCounts:
     sources = read_sources(states)
     drafter = fetch_drafter(name, fetch_target(target, sources), sources[0], convention)
     config = drafter.network.config

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgl_eagle.train.data.batches import Batch
-from sgl_eagle.train.model.draft_model import Assembly
+from sgl_eagle.train.model.draft_model import DraftModel
 from sgl_eagle.train.settings import TrainSettings
 
 # Logits computed at once: few enough for a CPU's cache, and enough to fill a GPU.
@@ -53,7 +53,7 @@ class _Heads:
 
 
 class Objective:
-    def __init__(self, drafter: Assembly, target_head: Tensor, settings: TrainSettings) -> None:
+    def __init__(self, drafter: DraftModel, target_head: Tensor, settings: TrainSettings) -> None:
         self._drafter, self._settings = drafter, settings
         own, ids, size = drafter.head, drafter.token_ids, len(target_head)
         target = target_head[ids.clamp(max=size - 1).cpu()].to(own)

@@ -21,7 +21,7 @@ from sgl_eagle.train.data import batches
 from sgl_eagle.train.data.dataset import Dataset, read_sources
 from sgl_eagle.train.evaluate import fetch_drafter, fetch_target
 from sgl_eagle.train.model.copy_heads import add_copy_heads
-from sgl_eagle.train.model.draft_model import Assembly, arithmetic, new_drafter
+from sgl_eagle.train.model.draft_model import DraftModel, arithmetic, new_drafter
 from sgl_eagle.train.ranks import Ranks, join_ranks
 from sgl_eagle.train.settings import DEFAULT_VOCABULARY, TrainSettings
 from sgl_eagle.train.trainer import Trainer
@@ -51,7 +51,7 @@ def _reuse_freed_memory() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> Assembly:
+def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> DraftModel:
     settings, layers = job.settings, data.sources[0].layers
 
     def vocabulary() -> torch.Tensor:
@@ -83,7 +83,7 @@ def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> 
     return drafter
 
 
-def _fingerprint(drafter: Assembly, with_network: bool) -> str:
+def _fingerprint(drafter: DraftModel, with_network: bool) -> str:
     """Random weights are left out: a seed need not give the same ones on another machine."""
     tensors = [drafter.token_ids, drafter.head[:64], drafter.embedding[:64]]
     tensors += drafter.network.parameters() if with_network else []

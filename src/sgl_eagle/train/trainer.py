@@ -14,12 +14,12 @@ from torch import Tensor
 from sgl_eagle.common.console import progress, say
 from sgl_eagle.common.errors import ReportedError, SglEagleError
 from sgl_eagle.datagen.states import Entry
-from sgl_eagle.train.acceptance import Acceptance
+from sgl_eagle.train.acceptance import AcceptanceCounts
 from sgl_eagle.train.data import batches
 from sgl_eagle.train.data.dataset import Dataset
 from sgl_eagle.train.evaluate import measure
 from sgl_eagle.train.loss import Objective, with_noise
-from sgl_eagle.train.model.draft_model import Assembly
+from sgl_eagle.train.model.draft_model import DraftModel
 from sgl_eagle.train.optimizer import learning_rate, make_optimizers
 from sgl_eagle.train.ranks import Ranks
 from sgl_eagle.train.settings import TrainSettings
@@ -69,7 +69,7 @@ def _bar(done: float, shown: bool) -> Any:
 class Trainer:
     def __init__(
         self,
-        drafter: Assembly,
+        drafter: DraftModel,
         target_head: Tensor,
         data: Dataset,
         settings: TrainSettings,
@@ -131,7 +131,7 @@ class Trainer:
             optimizer.zero_grad()
         return loss.item()
 
-    def held_out(self) -> list[Acceptance]:
+    def held_out(self) -> list[AcceptanceCounts]:
         """For each folder."""
         settings, results = self._settings, []
         for entries in self._data.held_out:
@@ -140,7 +140,7 @@ class Trainer:
             results.append(sum(others, first))
         return results
 
-    def _report(self, bar: Any, when: str) -> Acceptance:
+    def _report(self, bar: Any, when: str) -> AcceptanceCounts:
         results = self.held_out()
         whole = sum(results[1:], results[0])
         lines = [f"{when}: held-out {whole}"]
@@ -171,7 +171,7 @@ class Trainer:
                 if at.done == 1:
                     return
 
-    def fit(self, checkpoint: Callable[[], None], report_first: bool) -> Acceptance:
+    def fit(self, checkpoint: Callable[[], None], report_first: bool) -> AcceptanceCounts:
         """Train to the end of the run, and return the held-out acceptance."""
         at, first = self.position, self._ranks.rank == 0
         saved, losses = at.seconds, []

@@ -12,7 +12,7 @@ from sgl_eagle.bench.report.intervals import Estimate, ratio_of_sums
 from sgl_eagle.bench.report.notes import warnings
 from sgl_eagle.bench.report.summary import summarise
 from sgl_eagle.bench.sweep.counters import cell_drafts, prometheus_counters, sglang_counters
-from sgl_eagle.bench.sweep.results import Drafts
+from sgl_eagle.bench.sweep.results import CellDrafts
 
 
 @pytest.mark.parametrize("repeats", [3, 6, 20])
@@ -34,10 +34,10 @@ def test_too_little_data_gives_no_interval_and_no_verdict():
 
 def test_acceptance_at_a_fixed_depth_comes_from_histograms():
     drafts = cell_drafts(Counter(), Counter(), [[5, 3, 0, 2], [1, 1], []], 22, fixed_depth=3)
-    assert drafts == Drafts(
+    assert drafts == CellDrafts(
         rounds=12, proposed_by_position=[12] * 3, accepted_by_position=[6, 2, 2]
     )
-    assert cell_drafts(Counter(), Counter(), [[5, 3]], 11, None) == Drafts(rounds=8)
+    assert cell_drafts(Counter(), Counter(), [[5, 3]], 11, None) == CellDrafts(rounds=8)
     assert cell_drafts(Counter(), Counter(), [[], []], 11, None) is None
 
 
@@ -48,7 +48,7 @@ def test_acceptance_at_a_changing_depth_comes_from_the_servers_totals():
         return sglang_counters({"internal_states": [state, state]})
 
     drafts = cell_drafts(totals(0, [10], [4]), totals(1, [15, 2], [7, 1]), [[24, 4, 2]], 38, 3)
-    assert drafts == Drafts(
+    assert drafts == CellDrafts(
         rounds=30, proposed_by_position=[10, 4], accepted_by_position=[6, 2], switches=2
     )
 
@@ -71,7 +71,7 @@ def test_vllms_counters_are_summed_over_engines():
         return prometheus_counters(prometheus_client.generate_latest(registry).decode())
 
     # 20 drafted rounds give 38 tokens, so 5 rounds were not drafted.
-    assert cell_drafts(after_work(), after_work(), [[]], 43, None) == Drafts(
+    assert cell_drafts(after_work(), after_work(), [[]], 43, None) == CellDrafts(
         rounds=25, proposed_by_position=[20, 20], accepted_by_position=[12, 6]
     )
 
@@ -81,7 +81,7 @@ def test_a_rows_figures(sweep_of):
     results = sweep_of(["on"], lambda arm, *_: speeds[arm], concurrency=[2], repeats=[4])
     for cell in results.cells:
         if cell.arm == "on":
-            cell.drafts = Drafts(
+            cell.drafts = CellDrafts(
                 rounds=10, proposed_by_position=[8, 4], accepted_by_position=[7, 3]
             )
     results.cells[1].outputs[0] = "other"

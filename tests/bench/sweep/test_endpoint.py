@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from sgl_eagle.bench.report.notes import warnings
 from sgl_eagle.bench.sweep.counters import cell_drafts, prometheus_counters
 from sgl_eagle.bench.sweep.endpoint import Endpoint
-from sgl_eagle.bench.sweep.results import Drafts
+from sgl_eagle.bench.sweep.results import CellDrafts
 
 
 @dataclass
@@ -91,6 +91,6 @@ def test_the_counters_of_llamacpp_are_read_and_zero_means_no_speculation():
         f'{name}_drafts_total 4\n{name}_accepted_tokens_per_pos_total{{position="0"}} 3\n'
     )
     assert cell_drafts(idle, idle, [[]], 10, None) is None
-    assert cell_drafts(idle, busy, [[]], 10, None) == Drafts(
+    assert cell_drafts(idle, busy, [[]], 10, None) == CellDrafts(
         rounds=7, proposed_by_position=[4], accepted_by_position=[3]
     )

@@ -7,7 +7,7 @@ import torch
 
 from sgl_eagle.runtime.cpu import paged_attention
 from sgl_eagle.runtime.cpu.kernels.attention import Visibility, attend
-from sgl_eagle.runtime.cpu.paged_attention import Plan
+from sgl_eagle.runtime.cpu.paged_attention import AttentionPlan
 
 
 def naive(q, keys, values):
@@ -46,7 +46,7 @@ def test_equals_a_softmax_per_query(seed, monkeypatch):
 
     visibility = Visibility(table, requests, torch.tensor(prefixes), torch.tensor(queries), tail)
     expected = torch.stack([naive(row, k[s], v[s]) for row, s in zip(q, seen, strict=True)])
-    torch.testing.assert_close(Plan(visibility).attend(q, k, v, 0.3, window), expected)
+    torch.testing.assert_close(AttentionPlan(visibility).attend(q, k, v, 0.3, window), expected)
     v_dim = 8 if latent else dim
     found = attend(visibility, q, k, v, v_dim, 0.3, window)
     torch.testing.assert_close(found, expected[..., :v_dim])

@@ -12,7 +12,7 @@ from sgl_eagle.common.columns import in_columns
 from sgl_eagle.common.console import say
 from sgl_eagle.kernels.support.agreement import describe_failure
 from sgl_eagle.kernels.support.kernel import Kernel, Shape
-from sgl_eagle.kernels.support.offline import SHARED_LIMITS, Binary, Launch, compile_launches
+from sgl_eagle.kernels.support.offline import SHARED_LIMITS, Binary, KernelLaunch, compile_launches
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Builds:
         )
         return f"Counted, for one call:\n{calls}\n\nCompiled, the most of any variant:\n{binaries}"
 
-    def compile(self, kernel: Kernel, arguments: tuple[Any, ...]) -> list[Launch]:
+    def compile(self, kernel: Kernel, arguments: tuple[Any, ...]) -> list[KernelLaunch]:
         """Add a call's binaries for every architecture, and return its launches."""
         for capability in SHARED_LIMITS:
             launches = compile_launches(partial(kernel.launch, *arguments), capability)

@@ -21,7 +21,7 @@ class Advice:
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Candidate:
     arm: Arm
     gain: float
     threshold: int | None
@@ -38,7 +38,7 @@ def _finding(rows: Sequence[Row], baseline: str) -> str:
     return text if faster and slower else f"{text} No crossover was found."
 
 
-def _choice(arm: Arm, rows: Sequence[Row]) -> _Choice | None:
+def _choice(arm: Arm, rows: Sequence[Row]) -> _Candidate | None:
     """The arm, capped below the first level at which it loses. None if it then never wins."""
     if any(row.verdict == FAILED for row in rows):
         return None
@@ -48,8 +48,8 @@ def _choice(arm: Arm, rows: Sequence[Row]) -> _Choice | None:
         return None
     gains = list(itertools.accumulate(math.log(row.ratio.value) for row in kept if row.ratio))
     if not capped:
-        return _Choice(arm, gains[-1], None)
-    return _Choice(arm, max(gains), kept[gains.index(max(gains))].concurrency)
+        return _Candidate(arm, gains[-1], None)
+    return _Candidate(arm, max(gains), kept[gains.index(max(gains))].concurrency)
 
 
 def _serve_line(results: Results, arm: Arm, threshold: int | None = None) -> str:

@@ -28,7 +28,7 @@ class Section:
     advice: Advice
 
 
-class Report:
+class SweepReport:
     def __init__(self, results: Results) -> None:
         self.results = results
         self.rows = summarise(results)

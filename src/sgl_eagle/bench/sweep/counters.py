@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sgl_eagle.bench.sweep.results import Drafts
+from sgl_eagle.bench.sweep.results import CellDrafts
 
 
 def sglang_counters(server_info: dict[str, Any]) -> Counter:
@@ -40,7 +40,7 @@ def cell_drafts(
     histograms: Sequence[Sequence[int]],
     decoded_tokens: int,
     fixed_depth: int | None,
-) -> Drafts | None:
+) -> CellDrafts | None:
     """Item n of a request's histogram counts its rounds that accepted n drafts."""
 
     def by_position(name: str) -> list[int]:
@@ -61,7 +61,7 @@ def cell_drafts(
         accepted = [sum(sum(each[n + 1 :]) for each in histograms) for n in range(fixed_depth)]
     if not rounds:
         return None
-    return Drafts(
+    return CellDrafts(
         rounds=rounds,
         proposed_by_position=proposed,
         accepted_by_position=accepted,

@@ -26,7 +26,7 @@ class ServerLostError(RequestError):
 
 
 @dataclass
-class _Reply:
+class _Stream:
     first_token: float = 0
     last_token: float = 0
     tokens: int = 0
@@ -36,8 +36,8 @@ class _Reply:
     error: str | None = None
 
 
-async def _ask(client: Client, body: dict[str, Any]) -> _Reply:
-    reply = _Reply()
+async def _ask(client: Client, body: dict[str, Any]) -> _Stream:
+    reply = _Stream()
     content, reasoning, finish, usage = "", "", None, None
     start = time.perf_counter()
     async for event in client.stream("/v1/chat/completions", body):
@@ -74,7 +74,7 @@ async def measure(
 ) -> Cell:
     fields = await endpoint.begin_cell() | _STREAM
     before = await endpoint.counters()
-    replies = [_Reply() for _ in bodies]
+    replies = [_Stream() for _ in bodies]
     started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     async with endpoint.client(timeout) as client:
 

@@ -48,7 +48,7 @@ class PromptSet(_Record):
     digest: str
 
 
-class Settings(_Record):
+class SweepSettings(_Record):
     model: str | None
     # The first arm is the baseline.
     arms: list[Arm]
@@ -96,7 +96,7 @@ class Start(_Record):
     memory_at_end: Memory | None = None
 
 
-class Drafts(_Record):
+class CellDrafts(_Record):
     """A cell's speculation. A round is one decode step of one request, drafted or not."""
 
     rounds: NonNegativeInt
@@ -133,7 +133,7 @@ class Cell(_Record):
     # A digest of the reply. None marks a failed request, which has no tokens.
     outputs: list[str | None]
     errors: dict[str, int] = {}
-    drafts: Drafts | None = None
+    drafts: CellDrafts | None = None
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -154,7 +154,7 @@ class Cell(_Record):
 class Results(_Record):
     format: str = FORMAT
     version: int = VERSION
-    settings: Settings
+    settings: SweepSettings
     machine: Machine
     # Each group has the baseline, and an arm is compared with the baseline of its own group.
     groups: list[list[str]]

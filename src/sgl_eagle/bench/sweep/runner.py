@@ -10,7 +10,7 @@ from sgl_eagle.bench.sweep import servers
 from sgl_eagle.bench.sweep.endpoint import Endpoint
 from sgl_eagle.bench.sweep.load import ServerLostError, measure
 from sgl_eagle.bench.sweep.results import Cell, Point, Results, check_unchanged
-from sgl_eagle.bench.sweep.schedule import Block, Shift, remaining, set_aside_unfinished
+from sgl_eagle.bench.sweep.schedule import Block, ServerGroup, remaining, set_aside_unfinished
 from sgl_eagle.bench.sweep.workload import WARMUP, Workload
 from sgl_eagle.client.http import RequestError
 from sgl_eagle.common.console import progress, say
@@ -83,7 +83,7 @@ class Sweep:
                 f"{log}Finished cells are saved, and the same command resumes."
             ) from None
 
-    def _warm(self, shift: Shift, endpoints: dict[str, Endpoint]) -> None:
+    def _warm(self, shift: ServerGroup, endpoints: dict[str, Endpoint]) -> None:
         """Each load once: kernels are tuned by shape, and a depth policy learns by batch size."""
         points = sorted({block.point for block in shift.blocks})
         with progress("warm-up", len(points) * len(endpoints), unit="cell") as bar:
@@ -104,7 +104,7 @@ class Sweep:
                 f"every warm-up request to {arm} failed{context}: {next(iter(cell.errors))}"
             )
 
-    def _measure(self, shift: Shift, endpoints: dict[str, Endpoint]) -> None:
+    def _measure(self, shift: ServerGroup, endpoints: dict[str, Endpoint]) -> None:
         results = self.results
         with progress("sweep", results.planned_cells, len(results.cells), unit="cell") as bar:
             for block in shift.blocks:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sgl_eagle.bench.sweep.results import Cell, Point, Results, Settings
+from sgl_eagle.bench.sweep.results import Cell, Point, Results, SweepSettings
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Shift:
+class ServerGroup:
     """Servers that are up together, and what they run."""
 
     arms: tuple[str, ...]
@@ -48,7 +48,7 @@ def make_groups(arms: Sequence[str], side_by_side: int) -> list[list[str]]:
     return [[baseline, *others[start:end]] for start, end in itertools.pairwise(edges)]
 
 
-def _spread(settings: Settings) -> list[tuple[float, Point, int]]:
+def _spread(settings: SweepSettings) -> list[tuple[float, Point, int]]:
     """Every point and repeat, by how far into the run it belongs, from 0 to 1."""
     levels = zip(settings.concurrency, settings.repeats, strict=True)
     return sorted(
@@ -67,11 +67,13 @@ def _rotated(arms: Sequence[str], repeat: int) -> tuple[str, ...]:
     return order[::-1] if cycle % 2 else order
 
 
-def shifts(results: Results) -> list[Shift]:
+def shifts(results: Results) -> list[ServerGroup]:
     spread = _spread(results.settings)
     if results.interleaved:
         return [
-            Shift(tuple(arms), tuple(Block(group, p, r, _rotated(arms, r)) for _, p, r in spread))
+            ServerGroup(
+                tuple(arms), tuple(Block(group, p, r, _rotated(arms, r)) for _, p, r in spread)
+            )
             for group, arms in enumerate(results.groups)
         ]
     # In turn: half the repeats on the way out and half on the way back, so a steady drift cancels.
@@ -79,14 +81,14 @@ def shifts(results: Results) -> list[Shift]:
     out = [Block(0, p, r, (arm,)) for arm in arms for when, p, r in spread if when <= 0.5]
     back = [Block(0, p, r, (arm,)) for arm in arms[::-1] for when, p, r in spread if when > 0.5]
     turns = itertools.groupby(out + back, key=lambda block: block.arms)
-    return [Shift(arm, tuple(blocks)) for arm, blocks in turns]
+    return [ServerGroup(arm, tuple(blocks)) for arm, blocks in turns]
 
 
-def remaining(results: Results) -> list[Shift]:
+def remaining(results: Results) -> list[ServerGroup]:
     """The blocks that lack a cell."""
     done = set(map(key_of, results.cells))
     left = [
-        Shift(shift.arms, tuple(block for block in shift.blocks if not block.keys <= done))
+        ServerGroup(shift.arms, tuple(block for block in shift.blocks if not block.keys <= done))
         for shift in shifts(results)
     ]
     return [shift for shift in left if shift.blocks]

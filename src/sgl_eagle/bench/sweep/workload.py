@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sgl_eagle.bench.sweep.results import Point, PromptSet, Settings
+from sgl_eagle.bench.sweep.results import Point, PromptSet, SweepSettings
 from sgl_eagle.client.prompts import Prompt, read_prompts
 
 # Model-written, and never used to train a drafter.
@@ -32,7 +32,7 @@ def choose_prompts(path: Path | None, seed: int) -> tuple[list[Prompt], PromptSe
 
 @dataclass(frozen=True)
 class Workload:
-    settings: Settings
+    settings: SweepSettings
     prompts: list[Prompt]
 
     def background(self, characters: int, seed: int) -> str:

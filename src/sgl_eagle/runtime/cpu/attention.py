@@ -14,7 +14,7 @@ from torch import Tensor
 from sgl_eagle.runtime.cpu.graphs.capture import leaf
 from sgl_eagle.runtime.cpu.kernels import attention as kernel
 from sgl_eagle.runtime.cpu.kernels.attention import Visibility
-from sgl_eagle.runtime.cpu.paged_attention import Plan
+from sgl_eagle.runtime.cpu.paged_attention import AttentionPlan
 
 # With more queries than this in a request, SDPA's blocks beat the kernel's single queries.
 _KERNEL_QUERIES = 64
@@ -81,11 +81,11 @@ class CpuAttention(TorchNativeAttnBackend):
         requests, prefixes, queries = map(torch.from_numpy, lengths)
         self._seen = Visibility(table, requests, prefixes, queries, tail)
         self._is_short = static or lengths[2].max() <= _KERNEL_QUERIES
-        self._sdpa_plan: Plan | None = None
+        self._sdpa_plan: AttentionPlan | None = None
 
     @leaf
     def _sdpa(self, seen: Visibility, *arguments: Any) -> Tensor:
-        self._sdpa_plan = self._sdpa_plan or Plan(seen)
+        self._sdpa_plan = self._sdpa_plan or AttentionPlan(seen)
         return self._sdpa_plan.attend(*arguments)
 
     def forward(

@@ -1,7 +1,7 @@
 """Attention over a paged KV cache on torch's SDPA, for long prefills and for half precision.
 
-A `Plan` is made once per forward pass and serves every layer. It pads requests of similar length
-into groups, one SDPA call each.
+An `AttentionPlan` is made once per forward pass and serves every layer. It pads requests of similar
+length into groups, one SDPA call each.
 """
 
 from collections.abc import Iterator, Sequence
@@ -73,7 +73,7 @@ class _Group:
         return out.reshape(requests * queries, heads, -1)
 
 
-class Plan:
+class AttentionPlan:
     def __init__(self, seen: Visibility) -> None:
         req_to_token, requests, prefix_lens, query_lens, tail = seen
         # These are a few small operations, which cost far less in NumPy.

@@ -14,7 +14,7 @@ from sglang.srt.parser.conversation import get_conv_template_by_model_path
 
 from sgl_eagle.runtime.adapter import warn_of_limits
 from sgl_eagle.runtime.reasoning.detection import (
-    Choice,
+    ParserChoice,
     choose_reasoning_parser,
     choose_tool_call_parser,
 )
@@ -63,20 +63,20 @@ def correct_parsers(
 
 def _choose(
     server_args: Any, tokenizer: Any, evidence: Any, field: str, guess: str | None
-) -> Choice:
+) -> ParserChoice:
     given = resolving_view(server_args)
     if guess == "response_template":
-        return Choice(guess, "the tokenizer declares its response format")
+        return ParserChoice(guess, "the tokenizer declares its response format")
     config = model_config_of(server_args).hf_config
     if encoder := resolve_chat_encoding_spec(hf_config=config, tokenizer=tokenizer):
         parser = stock._architecture_auto_parsers(server_args, (field,)).get(field)
-        return Choice(parser, f"SGLang writes this architecture's prompts itself ({encoder})")
+        return ParserChoice(parser, f"SGLang writes this architecture's prompts itself ({encoder})")
     name = given.chat_template or get_conv_template_by_model_path(given.model_path)
     if name and not name.endswith(".jinja"):
         # With a parser, SGLang would add a think tag to these prompts.
-        return Choice(None, f"the chat template {name} is not Jinja, so it gives no evidence")
+        return ParserChoice(None, f"the chat template {name} is not Jinja, so it gives no evidence")
     if evidence is None or tokenizer is None:
-        return Choice(guess, "there is no chat template to read")
+        return ParserChoice(guess, "there is no chat template to read")
     render = functools.partial(
         tokenizer.apply_chat_template, chat_template=evidence.template, tokenize=False
     )

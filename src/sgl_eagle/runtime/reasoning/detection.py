@@ -39,7 +39,7 @@ _CALLS = {
 }
 
 
-class Choice(NamedTuple):
+class ParserChoice(NamedTuple):
     parser: str | None
     reason: str
 
@@ -53,13 +53,15 @@ def _prompt(render: Render, messages: list[Any], **variables: Any) -> str:
 
 def choose_reasoning_parser(
     render: Render, source: str, guess: str | None, has_switch: bool = False
-) -> Choice:
+) -> ParserChoice:
     """`guess` is SGLang's choice, and `has_switch` whether it knows the template's switch."""
     default, on, off = (_prompt(render, [_QUESTION], **switch) for switch in ({}, _ON, _OFF))
     # The earlier turn has no reasoning. A template that gives it tags anyway expects them always.
     history = _prompt(render, [_QUESTION, _ANSWER, _QUESTION])
     if not default:
-        return Choice(guess, "SGLang's rules decide, as the chat template refused a trial prompt")
+        return ParserChoice(
+            guess, "SGLang's rules decide, as the chat template refused a trial prompt"
+        )
 
     tag = ANY_TAG.search(default + on + off + history)
     parser = guess
@@ -72,20 +74,24 @@ def choose_reasoning_parser(
         else:
             parser = "deepseek-r1"
     if default.rstrip().endswith(OPEN):
-        return Choice(parser, "the prompt opens a think block")
+        return ParserChoice(parser, "the prompt opens a think block")
     if on.rstrip().endswith(OPEN):
-        return Choice(parser, "the prompt opens a think block when thinking is switched on")
+        return ParserChoice(parser, "the prompt opens a think block when thinking is switched on")
     if tag and parser is None:
-        return Choice(None, f"the chat template writes {tag[0]}, but no rule knows the model")
+        return ParserChoice(None, f"the chat template writes {tag[0]}, but no rule knows the model")
     if tag:
-        return Choice(parser, f"the chat template writes {tag[0]}, so the model may think")
+        return ParserChoice(parser, f"the chat template writes {tag[0]}, so the model may think")
     if _DEEPSEEK in default and CLOSE in source:
-        return Choice("deepseek-r1", "the chat template cuts thinking from earlier turns, as R1's")
+        return ParserChoice(
+            "deepseek-r1", "the chat template cuts thinking from earlier turns, as R1's"
+        )
     if guess is None:
-        return Choice(None, "the chat template shows no thinking")
+        return ParserChoice(None, "the chat template shows no thinking")
     if has_switch and (guess not in THINK_PARSERS or on != off):
-        return Choice(guess, "the chat template has a thinking switch")
-    return Choice(None, f"the chat template resembles {guess}, but its prompts show no thinking")
+        return ParserChoice(guess, "the chat template has a thinking switch")
+    return ParserChoice(
+        None, f"the chat template resembles {guess}, but its prompts show no thinking"
+    )
 
 
 def _rendered_calls(render: Render) -> str:
@@ -102,12 +108,12 @@ def _rendered_calls(render: Render) -> str:
     return "".join(prompts)
 
 
-def choose_tool_call_parser(render: Render, guess: str | None) -> Choice:
+def choose_tool_call_parser(render: Render, guess: str | None) -> ParserChoice:
     if guess is None or guess in _CALLS:
         calls = _rendered_calls(render)
         for parser, pattern in _CALLS.items():
             if re.search(pattern, calls):
-                return Choice(parser, "the chat template writes tool calls in that format")
+                return ParserChoice(parser, "the chat template writes tool calls in that format")
     if guess is None:
-        return Choice(None, "the chat template shows no known tool-call format")
-    return Choice(guess, "SGLang's rules match the chat template")
+        return ParserChoice(None, "the chat template shows no known tool-call format")
+    return ParserChoice(guess, "SGLang's rules match the chat template")

@@ -55,7 +55,7 @@ class _Exporter:
             self._passed_at.labels(*self._labels, at).inc(sum(run >= at for run in accepted))
 
 
-class Acceptance:
+class AcceptanceMetrics:
     """Updates SGLang's figures after every round, where it would wait for its next log line."""
 
     def __init__(self, reporter: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle.datagen.states import Entry
-from sgl_eagle.train.data.draft_mask import Drafts
+from sgl_eagle.train.data.draft_mask import DraftMask
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Batch:
     layers: Tensor
     final: Tensor
 
-    def drafts(self) -> Drafts:
+    def drafts(self) -> DraftMask:
         """A draft after each token of each response. The prompt's last row reads the first."""
         lengths = [entry.length for entry in self.entries]
         firsts = [entry.prompt_length - 1 for entry in self.entries]
-        return Drafts(lengths, firsts, self.tokens.device)
+        return DraftMask(lengths, firsts, self.tokens.device)
 
 
 def pack(entries: Sequence[Entry], tokens: int) -> list[list[Entry]]:

@@ -18,7 +18,7 @@ from sgl_eagle.train.data import batches
 
 
 @dataclass(frozen=True)
-class Source:
+class StatesFolder:
     """One folder."""
 
     folder: Path
@@ -44,7 +44,7 @@ class Source:
             )
 
 
-def _read_source(folder: Path) -> Source:
+def _read_source(folder: Path) -> StatesFolder:
     manifest, entries = read_manifest(folder), read_entries(folder)
     model, layers = manifest.get("model"), manifest.get("layers")
     if not (isinstance(model, str) and isinstance(layers, list) and {*map(type, layers)} == {int}):
@@ -64,10 +64,10 @@ def _read_source(folder: Path) -> Source:
         lots.append(int.from_bytes(prompt[:6]) / 2**48)
         whole.update(prompt + tokens.tobytes())
         highest = max(highest, int(tokens.max()))
-    return Source(folder, model, layers, entries, lots, highest, whole.hexdigest()[:16])
+    return StatesFolder(folder, model, layers, entries, lots, highest, whole.hexdigest()[:16])
 
 
-def read_sources(folders: Sequence[Path]) -> list[Source]:
+def read_sources(folders: Sequence[Path]) -> list[StatesFolder]:
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UsageError("a folder of states is named twice")
     first, *others = sources = [_read_source(folder) for folder in folders]
@@ -93,7 +93,7 @@ class Dataset:
     """
 
     def __init__(
-        self, sources: Sequence[Source], mix: Sequence[float], share: float, longest: int
+        self, sources: Sequence[StatesFolder], mix: Sequence[float], share: float, longest: int
     ) -> None:
         self.sources, self.mix = sources, mix
         lots = {lot for source in sources for lot in source.lots}

@@ -28,7 +28,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     return (torch.baddbmm(bias, q, k.mT, alpha=q.shape[-1] ** -0.5).softmax(-1) @ v)[:, :rows]
 
 
-class Drafts:
+class DraftMask:
     """One draft from each row at or after a sample's `first`. Each tensor has a row per draft."""
 
     def __init__(self, lengths: Sequence[int], firsts: Sequence[int], device: torch.device) -> None:

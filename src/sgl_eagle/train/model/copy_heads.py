@@ -14,7 +14,7 @@ from torch import Tensor
 from sgl_eagle.checkpoint.writer import model_type
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.train.data.batches import Batch
-from sgl_eagle.train.model.draft_model import Assembly
+from sgl_eagle.train.model.draft_model import DraftModel
 from sgl_eagle.train.model.network import Drafter
 
 # The attention logit of a row that matches, and what a copied token's own logit gains.
@@ -34,7 +34,7 @@ class _Moments:
     output_size: Tensor
 
 
-def _moments(drafter: Assembly, sample: Iterable[Batch]) -> _Moments:
+def _moments(drafter: DraftModel, sample: Iterable[Batch]) -> _Moments:
     network, layer = drafter.network, drafter.network.midlayer
     hidden, rows, sizes = network.config["hidden_size"], 0, []
     total = torch.zeros(3 * hidden, 3 * hidden, device=drafter.head.device)
@@ -76,7 +76,7 @@ def _matching(moments: _Moments, dim: int) -> tuple[Tensor, Tensor]:
     return q, k
 
 
-def _carrying(drafter: Assembly, width: int) -> tuple[Tensor, Tensor]:
+def _carrying(drafter: DraftModel, width: int) -> tuple[Tensor, Tensor]:
     """V, which codes a row's token in `width` channels, and O, which raises its logit by one."""
     network, known = drafter.network, drafter.token_ids < len(drafter.embedding)
     tokens = network.midlayer.input_layernorm(drafter.embedding[drafter.token_ids[known]].float())
@@ -89,7 +89,7 @@ def _carrying(drafter: Assembly, width: int) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def add_copy_heads(drafter: Assembly, count: int, sample: Iterable[Batch], seed: int) -> None:
+def add_copy_heads(drafter: DraftModel, count: int, sample: Iterable[Batch], seed: int) -> None:
     """Give the drafter `count` more key heads, each with as many query heads as its others.
 
     All look at the same rows at first, and each carries its own part of the token there.

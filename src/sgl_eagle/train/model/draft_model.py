@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgl_eagle.checkpoint.check import check_drafter
-from sgl_eagle.checkpoint.findings import Report
+from sgl_eagle.checkpoint.findings import DrafterReport
 from sgl_eagle.checkpoint.layouts import MLA, architecture
 from sgl_eagle.checkpoint.structure import EMBEDDING, canonical_names
 from sgl_eagle.checkpoint.vocabulary import HEAD
@@ -25,7 +25,7 @@ from sgl_eagle.checkpoint.writer import (
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.models import read_config
 from sgl_eagle.train.data.batches import Batch
-from sgl_eagle.train.data.draft_mask import Drafts
+from sgl_eagle.train.data.draft_mask import DraftMask
 from sgl_eagle.train.model.network import Drafter
 from sgl_eagle.train.model.rope import unsupported_rotation
 
@@ -49,7 +49,7 @@ def _stored_head(head: Tensor, token_ids: Tensor) -> dict[str, Tensor]:
 
 
 @dataclass
-class Assembly:
+class DraftModel:
     network: Drafter
     embedding: Tensor
     head: Tensor  # in the type that products are computed in
@@ -65,7 +65,7 @@ class Assembly:
         narrow = self.head.dtype == torch.bfloat16
         return torch.autocast(self.head.device.type, torch.bfloat16, enabled=narrow)
 
-    def unroll(self, batch: Batch, drafts: Drafts, steps: int) -> Iterator[Tensor]:
+    def unroll(self, batch: Batch, drafts: DraftMask, steps: int) -> Iterator[Tensor]:
         """The head's input at each step, [drafts, hidden]."""
         embeddings = self.embedding[batch.tokens]
         for output in self.network.unroll(batch.layers[None], embeddings[None], steps, drafts):
@@ -96,17 +96,19 @@ class Assembly:
         write_checkpoint(folder, config, trained | self.untrained)
 
 
-def new_drafter(target: Path, layers: list[int], token_ids: Tensor, width: int | None) -> Assembly:
+def new_drafter(
+    target: Path, layers: list[int], token_ids: Tensor, width: int | None
+) -> DraftModel:
     config = drafter_config(read_config(target), layers, len(token_ids))
     config["intermediate_size"] = width or config["intermediate_size"]
     network = Drafter(config)
     network.norm.load_state_dict({"weight": target_tensor(target, TARGET_NORM)})
     head = target_tensor(target, HEAD)[token_ids]
     untrained = _stored_head(head, token_ids)
-    return Assembly(network, target_tensor(target, TARGET_EMBEDDING), head, token_ids, untrained)
+    return DraftModel(network, target_tensor(target, TARGET_EMBEDDING), head, token_ids, untrained)
 
 
-def _beyond_training(report: Report, stored: dict[str, Stored]) -> str | None:
+def _beyond_training(report: DrafterReport, stored: dict[str, Stored]) -> str | None:
     config = report.config
     if architecture(config) == MLA:
         return "MLA attention"
@@ -125,7 +127,7 @@ def _tensor(stored: Stored) -> Tensor:
     return data.view(_FLOATS[stored.dtype]).view(stored.shape)
 
 
-def load_drafter(folder: Path, target: Path, convention: str | None = None) -> Assembly:
+def load_drafter(folder: Path, target: Path, convention: str | None = None) -> DraftModel:
     """A checkpoint, as `serve` would run it. It keeps its own head, vocabulary and embedding."""
     target_config = read_config(target)
     report = check_drafter(folder, target_config, convention)
@@ -156,4 +158,4 @@ def load_drafter(folder: Path, target: Path, convention: str | None = None) -> A
         embedding = untrained[EMBEDDING] = _tensor(stored[EMBEDDING])
     else:
         embedding = target_tensor(target, TARGET_EMBEDDING)
-    return Assembly(network, embedding, head, token_ids, untrained)
+    return DraftModel(network, embedding, head, token_ids, untrained)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sgl_eagle.checkpoint.layouts import LAYER_IDS, section
-from sgl_eagle.train.data.draft_mask import Drafts
-from sgl_eagle.train.model.rope import Rotary
+from sgl_eagle.train.data.draft_mask import DraftMask
+from sgl_eagle.train.model.rope import Rope
 
 
 def _norm(config: dict[str, Any], width: int, wanted: Any = True) -> nn.Module:
@@ -31,14 +31,14 @@ class _Attention(nn.Module):
         self.o_proj = nn.Linear(heads * self.dim, hidden, bias=False)
         self.q_norm = _norm(config, self.dim, config.get("qk_norm"))
         self.k_norm = _norm(config, self.dim, config.get("qk_norm"))
-        self._rotate = Rotary(config, self.dim)
+        self._rotate = Rope(config, self.dim)
         self._widths = [heads * self.dim, keys, keys]
 
     def halves(self) -> tuple[Tensor, ...]:
         """The weights that give Q, K and V from the token, and those that do from the state."""
         return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight]).chunk(2, 1)
 
-    def forward(self, qkv: Tensor, drafts: Drafts, window: int | None) -> Tensor:
+    def forward(self, qkv: Tensor, drafts: DraftMask, window: int | None) -> Tensor:
         q, k, v = (part.unflatten(1, (-1, self.dim)) for part in qkv.split(self._widths, 1))
         if not isinstance(self.q_norm, nn.Identity):
             q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
@@ -99,7 +99,7 @@ class Drafter(nn.Module):
         return functional.linear(x, weight).float()
 
     def unroll(
-        self, layers: Tensor, embeddings: Tensor, steps: int, drafts: Drafts | None = None
+        self, layers: Tensor, embeddings: Tensor, steps: int, drafts: DraftMask | None = None
     ) -> Iterator[Tensor]:
         """The head's input at each step, [1, drafts, hidden], for as long as a draft is left.
 
@@ -107,7 +107,7 @@ class Drafter(nn.Module):
         from every row. A row with no draft costs only its projections.
         """
         (layers,), (embeddings,) = layers, embeddings
-        drafts = drafts or Drafts([len(layers)], [0], layers.device)
+        drafts = drafts or DraftMask([len(layers)], [0], layers.device)
         layer, config = self.midlayer, self.config
         for_token, for_state = layer.self_attn.halves()
         # Every step reads the same tokens, one row further on, so they are projected once.

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, as SGLang derives them from a drafter's config."""
+"""RoPE (rotary position embeddings), as SGLang derives them from a drafter's config."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def unsupported_rotation(config: dict[str, Any]) -> str | None:
     return next((f"RoPE with {key}" for key in odd if rope.get(key) not in (None, 1.0)), None)
 
 
-class Rotary:
+class Rope:
     def __init__(self, config: dict[str, Any], dim: int) -> None:
         rope = _parameters(config)
         self._speeds, self._gain = rope["rope_theta"] ** (-torch.arange(0, dim, 2) / dim), 1.0

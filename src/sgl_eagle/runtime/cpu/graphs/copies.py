@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgl_eagle.runtime.cpu.kernels.launch import Bytes, Kernel, Longs, share
+from sgl_eagle.runtime.cpu.kernels.launch import Bytes, CpuKernel, Longs, share
 
 aten = torch.ops.aten
 
@@ -58,7 +58,7 @@ def _are_alike(to: Tensor, source: Any, gathers: bool) -> bool:
     )
 
 
-@Kernel
+@CpuKernel
 def _copy_rows(
     part: int,
     parts: int,

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from sgl_eagle.runtime.cpu.kernels.launch import (
     Bools,
+    CpuKernel,
     FloatBits,
     Floats,
     Ints,
-    Kernel,
     Longs,
     as_float,
     inline,
@@ -188,7 +188,7 @@ def _one_query(
                 )
 
 
-@Kernel
+@CpuKernel
 def _attend(
     part: int,
     parts: int,

@@ -11,7 +11,7 @@ from numba import float32
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from sgl_eagle.runtime.cpu.kernels.launch import Bfloats, Bytes, Floats, Kernel, inline, share
+from sgl_eagle.runtime.cpu.kernels.launch import Bfloats, Bytes, CpuKernel, Floats, inline, share
 from sgl_eagle.runtime.cpu.kernels.simd import fma, load, prefetch, splat, store
 
 # A tile of sums is 6 rows by a panel's columns, which fills three quarters of the registers.
@@ -116,7 +116,7 @@ def _gemm(mine: range, out: Any, x: Any, weight: Any, rows: int, inputs: int, ou
                     _tile(6, out, x, weight, at, inputs, outputs)
 
 
-@Kernel
+@CpuKernel
 def _gemm_float32(
     part: int,
     parts: int,
@@ -130,7 +130,7 @@ def _gemm_float32(
     _gemm(share(panels, part, parts), out, x, weight, rows, inputs, panels * PANEL)
 
 
-@Kernel
+@CpuKernel
 def _gemm_bfloat16(
     part: int,
     parts: int,
@@ -144,7 +144,7 @@ def _gemm_bfloat16(
     _gemm(share(panels, part, parts), out, x, weight, rows, inputs, panels * PANEL)
 
 
-@Kernel
+@CpuKernel
 def _gemm_int8(
     part: int,
     parts: int,

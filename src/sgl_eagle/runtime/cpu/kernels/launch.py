@@ -93,7 +93,7 @@ def _advance(_: Any, words: Any, index: Any, seen: Any) -> Any:
     return types.boolean(words, types.int64, types.int64), emit
 
 
-class Kernel:
+class CpuKernel:
     """Decorates a function of (part, parts, *arguments), whose parts run side by side.
 
     A call passes the arguments: a tensor or None for a pointer, and a float for `FloatBits`.
@@ -121,7 +121,7 @@ class Kernel:
             recorder(launch, [each for each in arguments if isinstance(each, Tensor)])
 
 
-class IndexKernel(Kernel):
+class IndexKernel(CpuKernel):
     """Torch's operations do run during capture, so the indices that they are given must be real."""
 
     _runs_during_capture = True
@@ -135,7 +135,7 @@ def _word(argument: Tensor | float | None) -> int:
     return int(argument or 0)
 
 
-@Kernel
+@CpuKernel
 def _work(program: Longs) -> None:
     """Run any part whose launch is due. With barriers, a preempted thread would stall each one."""
     parts, spins = program[_PARTS], 0

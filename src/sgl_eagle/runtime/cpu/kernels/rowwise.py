@@ -9,7 +9,14 @@ import torch
 from numba import float32
 from torch import Tensor
 
-from sgl_eagle.runtime.cpu.kernels.launch import FloatBits, Floats, Kernel, Longs, as_float, share
+from sgl_eagle.runtime.cpu.kernels.launch import (
+    CpuKernel,
+    FloatBits,
+    Floats,
+    Longs,
+    as_float,
+    share,
+)
 from sgl_eagle.runtime.cpu.kernels.simd import exp
 
 
@@ -31,7 +38,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return out, summed
 
 
-@Kernel
+@CpuKernel
 def _rms_norm(
     part: int,
     parts: int,
@@ -66,7 +73,7 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     return out
 
 
-@Kernel
+@CpuKernel
 def _silu_and_mul(
     part: int, parts: int, out: Floats, x: Floats, rows: int, width: int, stride: int
 ) -> None:
@@ -83,7 +90,7 @@ def rope_(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
     _rope(q, k, _longs(positions), cos_sin, len(q), *layout, *cos_sin.shape)
 
 
-@Kernel
+@CpuKernel
 def _rope(
     part: int,
     parts: int,
@@ -120,7 +127,7 @@ def store_kv_(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor)
     _store_kv(keys, values, _longs(slots), k, v, len(k), *layout)
 
 
-@Kernel
+@CpuKernel
 def _store_kv(
     part: int,
     parts: int,

@@ -11,7 +11,7 @@ _MEMORY_ROUNDS = 400
 _MEMORY_DRAFTS = 2000
 
 
-class Acceptance:
+class AcceptanceEstimator:
     """The chance that the draft at each position is accepted, given that those before it were."""
 
     def __init__(self, deepest: int) -> None:

@@ -12,7 +12,7 @@ from statistics import median
 
 import numpy as np
 
-from sgl_eagle.runtime.speculation.policy.acceptance import Acceptance
+from sgl_eagle.runtime.speculation.policy.acceptance import AcceptanceEstimator
 from sgl_eagle.runtime.speculation.policy.costs import Costs
 from sgl_eagle.runtime.speculation.policy.depths import Load
 
@@ -40,7 +40,7 @@ class AutoPolicy:
         self._deepest = deepest
         self._credit: dict[Load, float] = {}  # for trials, in rounds at the band's best depth
         self._costs = Costs(deepest)
-        self._acceptance: dict[int, Acceptance] = {}  # by band of context
+        self._acceptance: dict[int, AcceptanceEstimator] = {}  # by band of context
         self._rounds_since_decision = 0
         self._last_decision: tuple[Load, int] | None = None
         # The latest log times at one load and depth, and the depth and median of the run before.
@@ -52,7 +52,7 @@ class AutoPolicy:
         self._credit[load] = SAVINGS
         self._costs.add(load)
         if not self._acceptance:
-            self._acceptance[load.context] = Acceptance(self._deepest)
+            self._acceptance[load.context] = AcceptanceEstimator(self._deepest)
         elif load.context not in self._acceptance:
             nearest = min(self._acceptance, key=lambda context: abs(context - load.context))
             self._acceptance[load.context] = self._acceptance[nearest].moved()
