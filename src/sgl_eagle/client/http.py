@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
+import tenacity
 from aiohttp.http import HttpProcessingError
 
 from sgl_eagle.common.errors import SglEagleError, UsageError
@@ -27,8 +28,8 @@ class RequestError(SglEagleError):
         self.retry_after = retry_after
 
     @property
-    def may_pass(self) -> bool:
-        """Whether the same request could succeed later. A 200 here is a broken or aborted one."""
+    def retryable(self) -> bool:
+        """Whether the request could succeed later. Status 200 means a broken or aborted reply."""
         return self.status is None or self.status in (200, 408, 409, 425, 429) or self.status >= 500
 
 
@@ -64,7 +65,7 @@ class Client:
             # just as it is reused, and a new one costs nothing beside a generation.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=30),
-            read_bufsize=1 << 22,  # It bounds the length of one streamed event.
+            read_bufsize=1 << 22,  # The buffer bounds the length of one streamed event.
         )
         return self
 
@@ -110,6 +111,8 @@ class Client:
 
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncIterator[Any]:
         """The server-sent events of a POST. A stream that reports an error or is cut off raises."""
+        # The sweep times every event, often on the server's own cores. httpx-sse and openai take
+        # about 1.7 times this loop's CPU per event, and aiohttp-sse-client2 resends on disconnect.
         async with self._request(route, body) as response:
             async for line in response.content:
                 if not line.startswith(b"data:"):
@@ -125,21 +128,29 @@ class Client:
 
 
 async def retrying(
-    attempt: Callable[[], Awaitable[T]], retries: int, on_retry: Callable[[RequestError], None]
+    request: Callable[[], Awaitable[T]], retries: int, on_retry: Callable[[RequestError], None]
 ) -> T:
-    """Try again after a failure that may pass, waiting twice as long each time."""
-    wait = FIRST_WAIT
-    for _ in range(retries):
-        try:
-            return await attempt()
-        except RequestError as error:
-            if not error.may_pass:
-                raise
-            on_retry(error)
-            # The jitter keeps requests that failed together from returning together.
-            seconds = max(wait, min(error.retry_after, LONGEST_WAIT)) * random.uniform(1, 1.25)
-        await asyncio.sleep(seconds)
-        wait = min(2 * wait, LONGEST_WAIT)
+    """Retry a request after retryable errors, with exponential backoff or its Retry-After."""
+    backoff = tenacity.wait_exponential(FIRST_WAIT, LONGEST_WAIT)
+
+    def wait(state: Any) -> float:
+        retry_after = min(state.outcome.exception().retry_after, LONGEST_WAIT)
+        # The jitter keeps requests that failed together from returning together.
+        return max(backoff(state), retry_after) * random.uniform(1, 1.25)
+
+    def announce(state: Any) -> None:
+        on_retry(state.outcome.exception())
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, RequestError) and e.retryable),
+        stop=tenacity.stop_after_attempt(1 + retries),
+        wait=wait,
+        before_sleep=announce,
+        reraise=True,
+    )
+    async def attempt() -> T:  # tenacity awaits only an `async def`, and `request` may be a lambda.
+        return await request()
+
     return await attempt()
 
 

@@ -99,7 +99,7 @@ class GenerationLoop:
         try:
             return await self._author.write(number, prompt)
         except (Unusable, RequestError) as error:
-            if isinstance(error, RequestError) and not error.may_pass:
+            if isinstance(error, RequestError) and not error.retryable:
                 raise
             return error
 
