@@ -18,8 +18,8 @@ from sgl_eagle.train.loss import Objective, with_noise
 from sgl_eagle.train.model.draft_model import load_drafter
 from sgl_eagle.train.model.network import Drafter
 from sgl_eagle.train.optimizer import Muon, learning_rate
+from sgl_eagle.train.sampled_softmax import Shortlist
 from sgl_eagle.train.settings import TrainSettings
-from sgl_eagle.train.shortlist import Shortlist
 from support import layouts, training
 from support.layout_cases import CASES
 

@@ -17,9 +17,9 @@ from sgl_eagle.launch.options import BUILTIN_DRAFTER
 from sgl_eagle.train.acceptance import AcceptanceCounts
 from sgl_eagle.train.data import batches
 from sgl_eagle.train.data.dataset import StatesFolder, read_sources
+from sgl_eagle.train.distributed import local_device
 from sgl_eagle.train.loss import rows_at_once
 from sgl_eagle.train.model.draft_model import DraftModel, arithmetic, load_drafter
-from sgl_eagle.train.ranks import local_device
 
 _BATCH_TOKENS = 2048
 _TARGET_KEYS = ("hidden_size", "vocab_size", "num_attention_heads", "max_position_embeddings")

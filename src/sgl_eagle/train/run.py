@@ -19,10 +19,10 @@ from sgl_eagle.common.models import read_config
 from sgl_eagle.train import resume
 from sgl_eagle.train.data import batches
 from sgl_eagle.train.data.dataset import Dataset, read_sources
+from sgl_eagle.train.distributed import Ranks, join_ranks
 from sgl_eagle.train.evaluate import fetch_drafter, fetch_target
 from sgl_eagle.train.model.copy_heads import add_copy_heads
 from sgl_eagle.train.model.draft_model import DraftModel, arithmetic, new_drafter
-from sgl_eagle.train.ranks import Ranks, join_ranks
 from sgl_eagle.train.settings import DEFAULT_VOCABULARY, TrainSettings
 from sgl_eagle.train.trainer import Trainer
 

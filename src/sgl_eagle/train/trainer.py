@@ -17,13 +17,13 @@ from sgl_eagle.datagen.states import Entry
 from sgl_eagle.train.acceptance import AcceptanceCounts
 from sgl_eagle.train.data import batches
 from sgl_eagle.train.data.dataset import Dataset
+from sgl_eagle.train.distributed import Ranks
 from sgl_eagle.train.evaluate import measure
 from sgl_eagle.train.loss import Objective, with_noise
 from sgl_eagle.train.model.draft_model import DraftModel
 from sgl_eagle.train.optimizer import learning_rate, make_optimizers
-from sgl_eagle.train.ranks import Ranks
+from sgl_eagle.train.sampled_softmax import Shortlist
 from sgl_eagle.train.settings import TrainSettings
-from sgl_eagle.train.shortlist import Shortlist
 
 
 @dataclass
