@@ -9,8 +9,8 @@ def teacher(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def taught(tmp_path_factory, teacher):
+def teacher_states(tmp_path_factory, teacher):
     """A folder of the teacher's hidden states."""
     from support import training
 
-    return training.write_states(tmp_path_factory.mktemp("taught") / "states", teacher)
+    return training.write_states(tmp_path_factory.mktemp("teacher_states") / "states", teacher)

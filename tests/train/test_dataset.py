@@ -13,9 +13,9 @@ from sgl_eagle.train.data.dataset import Dataset, StatesFolder
 SEEDS = pytest.mark.parametrize("seed", range(10))
 
 
-def source(name, lots, rng):
-    entries = [Entry(n, Path(name), 0, rng.randint(2, 120), 1) for n in range(len(lots))]
-    return StatesFolder(Path(name), "model", [1, 2, 3], entries, lots, 0, name)
+def source(name, prompt_hashes, rng):
+    entries = [Entry(n, Path(name), 0, rng.randint(2, 120), 1) for n in range(len(prompt_hashes))]
+    return StatesFolder(Path(name), "model", [1, 2, 3], entries, prompt_hashes, 0, name)
 
 
 @SEEDS
@@ -42,16 +42,20 @@ def test_no_held_out_prompt_is_trained_on_in_any_folder(seed):
     sources = [source(name, rng.choices(prompts, k=25), rng) for name in "abc"]
     data = Dataset(sources, [1, 1, 0], 0.2, 1000)
     trained, held = (
-        {s.lots[entry.id] for s, entries in zip(sources, side, strict=True) for entry in entries}
+        {
+            s.prompt_hashes[entry.id]
+            for s, entries in zip(sources, side, strict=True)
+            for entry in entries
+        }
         for side in (data.training, data.held_out)
     )
     assert not trained & held
     assert data.held_out[2] == sources[2].entries
 
 
-@pytest.mark.parametrize("lots", [[0.5, 0.9], [0.5, 0.5]])
-def test_two_samples_are_enough(lots):
-    data = Dataset([source("a", lots, random.Random(0))], [1], 0.02, 1000)
+@pytest.mark.parametrize("prompt_hashes", [[0.5, 0.9], [0.5, 0.5]])
+def test_two_samples_are_enough(prompt_hashes):
+    data = Dataset([source("a", prompt_hashes, random.Random(0))], [1], 0.02, 1000)
     assert [[entry.id for entry in side[0]] for side in (data.held_out, data.training)] == [
         [0],
         [1],
@@ -85,9 +89,9 @@ def test_each_depth_is_counted_as_if_alone_and_every_token_once(seed):
     results = []
     for depth in range(1, 5):
         parts = [AcceptanceCounts(depth) for _ in samples]
-        for part, (prompt, runs) in zip(parts, samples, strict=True):
-            part.add(prompt, runs, 0)
+        for part, (prompt, matches) in zip(parts, samples, strict=True):
+            part.add(prompt, matches, 0)
         results.append(sum(parts, AcceptanceCounts(depth)).as_json())
     assert results[-1]["accept_length_by_depth"] == [r["accept_length"] for r in results]
-    gained = sum(row["rounds"] * row["accept_length"] for row in results[-1]["by_context"])
-    assert gained == pytest.approx(sum(len(runs) - 1 for _, runs in samples))
+    emitted = sum(row["rounds"] * row["accept_length"] for row in results[-1]["by_context"])
+    assert emitted == pytest.approx(sum(len(matches) - 1 for _, matches in samples))

@@ -14,11 +14,11 @@ from sgl_eagle.checkpoint.check import check_drafter
 from sgl_eagle.checkpoint.writer import drafter_config
 from sgl_eagle.datagen.states import read_entries
 from sgl_eagle.train.data import batches, draft_mask
-from sgl_eagle.train.loss import Objective, with_noise
+from sgl_eagle.train.loss import DistillationLoss
 from sgl_eagle.train.model.draft_model import load_drafter
 from sgl_eagle.train.model.network import Drafter
 from sgl_eagle.train.optimizer import Muon, learning_rate
-from sgl_eagle.train.sampled_softmax import Shortlist
+from sgl_eagle.train.sampled_softmax import CandidateSampler
 from sgl_eagle.train.settings import TrainSettings
 from support import layouts, training
 from support.layout_cases import CASES
@@ -33,8 +33,8 @@ def shared(teacher):
 
 
 @pytest.fixture
-def batch(taught):
-    return batches.load(read_entries(taught)[:4], CPU)
+def batch(teacher_states):
+    return batches.load(read_entries(teacher_states)[:4], CPU)
 
 
 def load(folder, teacher, name):
@@ -103,14 +103,14 @@ def test_a_packed_batch_has_the_plain_loss_and_gradient(
     expected = plain_loss(plain, shared["lm_head.weight"], batch.entries, settings) / 100
     expected.backward()
     monkeypatch.setitem(draft_mask._BLOCK, "cpu", block)
-    monkeypatch.setattr("sgl_eagle.train.loss.rows_at_once", lambda _: block)
-    loss = Objective(drafter, shared["lm_head.weight"], settings).backward(batch, 1 / 100)
+    monkeypatch.setattr("sgl_eagle.train.loss.logit_chunk_size", lambda _: block)
+    loss = DistillationLoss(drafter, shared["lm_head.weight"], settings).backward(batch, 1 / 100)
     torch.testing.assert_close(loss, expected.detach())
     for ours, theirs in zip(drafter.network.parameters(), plain.network.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-3)
 
 
-def test_a_shortlist_has_the_loss_of_a_drafter_with_only_those_tokens(
+def test_a_sampled_softmax_has_the_loss_of_a_drafter_with_only_those_tokens(
     tmp_path, teacher, shared, batch
 ):
     _, drafter = load(tmp_path, teacher, "SpecForge")
@@ -118,21 +118,21 @@ def test_a_shortlist_has_the_loss_of_a_drafter_with_only_those_tokens(
     rows = torch.randperm(len(drafter.head), generator=torch.Generator().manual_seed(0))[1:]
     plain.head, plain.token_ids = drafter.head[rows], drafter.token_ids[rows]
     expected = plain_loss(plain, shared["lm_head.weight"], batch.entries, settings)
-    loss = Objective(drafter, shared["lm_head.weight"], settings).backward(batch, 1, rows)
+    loss = DistillationLoss(drafter, shared["lm_head.weight"], settings).backward(batch, 1, rows)
     torch.testing.assert_close(loss, expected.detach())
 
 
 @pytest.mark.parametrize("count", [2, 10, 500])
-def test_a_shortlist_holds_the_batchs_tokens_and_favours_common_ones(count):
-    token_ids, uses = torch.arange(0, 200, 2), torch.zeros(190, dtype=torch.long)
-    uses[100] = 10_000
-    shortlist, tokens = Shortlist(token_ids, uses, count), torch.tensor([4, 7, 4, 8, 60])
-    draws = [token_ids[shortlist.draw(tokens, seed)].tolist() for seed in range(20)]
+def test_the_candidates_hold_the_batchs_tokens_and_favour_common_ones(count):
+    token_ids, counts = torch.arange(0, 200, 2), torch.zeros(190, dtype=torch.long)
+    counts[100] = 10_000
+    sampler, tokens = CandidateSampler(token_ids, counts, count), torch.tensor([4, 7, 4, 8, 60])
+    draws = [token_ids[sampler.draw(tokens, seed)].tolist() for seed in range(20)]
     for drawn in draws:
         assert len(set(drawn)) == len(drawn) == min(max(count, 3), 100)
         assert {4, 8, 60} <= set(drawn)
         assert (100 in drawn) == (count > 3)
-    assert token_ids[shortlist.draw(tokens, 0)].tolist() == draws[0]
+    assert token_ids[sampler.draw(tokens, 0)].tolist() == draws[0]
     assert (len({frozenset(drawn) for drawn in draws}) > 1) == (count == 10)
 
 
@@ -164,10 +164,10 @@ def test_a_new_drafter_fits_a_half_precision_target_with_uneven_heads(teacher):
 
 def test_noise_is_seeded_and_follows_the_ordinary_channels(batch):
     batch.layers.fill_(2)[:, 0] = 10_000
-    noisy = with_noise(batch, 0.1, seed=1).layers
+    noisy = batches.with_noise(batch, 0.1, seed=1).layers
     assert (noisy - batch.layers).std().item() == pytest.approx(0.2, rel=0.03)
-    assert noisy.equal(with_noise(batch, 0.1, seed=1).layers)
-    assert not noisy.equal(with_noise(batch, 0.1, seed=2).layers)
+    assert noisy.equal(batches.with_noise(batch, 0.1, seed=1).layers)
+    assert not noisy.equal(batches.with_noise(batch, 0.1, seed=2).layers)
 
 
 @pytest.mark.parametrize("shape", [(24, 64), (64, 24)])

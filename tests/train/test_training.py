@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,9 +20,9 @@ from support.layout_cases import CASES
 from support.servers import COMMAND, environment
 from support.training import run, status, write_states
 
-RECIPE = ["--vocabulary=8", "--batch-tokens=256", "--learning-rate=0.01", "--held-out=0.15"]
-RECIPE += ["--epochs=3", "--noise=0.1", "--follow-top=3", "--mlp-width=48"]
-RECIPE += ["--batch-vocabulary=6", "--copy-heads=1"]
+FLAGS = ["--vocabulary=8", "--batch-tokens=256", "--learning-rate=0.01", "--held-out=0.15"]
+FLAGS += ["--epochs=3", "--noise=0.1", "--follow-top=3", "--mlp-width=48"]
+FLAGS += ["--batch-vocabulary=6", "--copy-heads=1"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
@@ -40,9 +39,9 @@ def assert_equal(folder, other):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, taught):
+def trained(tmp_path_factory, teacher_states):
     out = tmp_path_factory.mktemp("trained") / "drafter"
-    run("train", taught, "--out", out, *RECIPE)
+    run("train", teacher_states, "--out", out, *FLAGS)
     return out
 
 
@@ -52,23 +51,23 @@ def unseen(tmp_path_factory, teacher):
 
 
 @pytest.fixture(scope="module")
-def interrupted(tmp_path_factory, taught):
+def interrupted(tmp_path_factory, teacher_states):
     """The output of the same run as `trained`, stopped by Ctrl-C in its second epoch."""
-    out, learn = tmp_path_factory.mktemp("interrupted") / "drafter", trainer.Trainer._learn
+    out, step = tmp_path_factory.mktemp("interrupted") / "drafter", trainer.Trainer._step
 
-    def learn_and_interrupt(trainer, *arguments):
-        if trainer.position.steps == 7:
+    def step_and_interrupt(trainer, *arguments):
+        if trainer.progress.steps == 7:
             signal.raise_signal(signal.SIGINT)
-        return learn(trainer, *arguments)
+        return step(trainer, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer.Trainer, "_learn", learn_and_interrupt)
-        assert status("train", taught, "--out", out, *RECIPE) == 130
+        patch.setattr(trainer.Trainer, "_step", step_and_interrupt)
+        assert status("train", teacher_states, "--out", out, *FLAGS) == 130
     return out
 
 
-def test_it_learns_what_holds_for_new_text(tmp_path, taught, trained, unseen):
-    run("train", taught, "--out", tmp_path, *RECIPE, "--max-steps=1", "--learning-rate=1e-9")
+def test_it_learns_what_holds_for_new_text(tmp_path, teacher_states, trained, unseen):
+    run("train", teacher_states, "--out", tmp_path, *FLAGS, "--max-steps=1", "--learning-rate=1e-9")
     before, after = (run("eval", folder, unseen) for folder in (tmp_path, trained))
     assert after["accept_length"] > before["accept_length"] + 0.25
     assert sorted(path.name for path in trained.iterdir()) == ["config.json", "model.safetensors"]
@@ -77,7 +76,7 @@ def test_it_learns_what_holds_for_new_text(tmp_path, taught, trained, unseen):
 
 
 def test_only_the_shards_with_the_embedding_norm_and_head_are_fetched(
-    tmp_path, teacher, taught, trained, monkeypatch
+    tmp_path, teacher, teacher_states, trained, monkeypatch
 ):
     snapshot, tensors = tmp_path / "commit", weights(teacher)
     files = {k: "model-layers" if "layers" in k else f"model-{k}.safetensors" for k in tensors}
@@ -98,14 +97,14 @@ def test_only_the_shards_with_the_embedding_norm_and_head_are_fetched(
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.snapshot_download", small_files)
-    run("train", taught, "--target=some/model", "--out", tmp_path / "out", *RECIPE)
+    run("train", teacher_states, "--target=some/model", "--out", tmp_path / "out", *FLAGS)
     assert len(list(snapshot.glob("*.safetensors"))) == 3
     assert_equal(tmp_path / "out", trained)
 
 
-def test_held_out_figures_are_evals(tmp_path, taught, unseen, capsys):
+def test_held_out_figures_are_evals(tmp_path, teacher_states, unseen, capsys):
     flags = ["--mix=1,0", "--held-out=0", "--optimizer=adamw", "--max-steps=8"]
-    result = run("train", taught, unseen, "--out", tmp_path, *RECIPE, *flags)
+    result = run("train", teacher_states, unseen, "--out", tmp_path, *FLAGS, *flags)
     assert f"{unseen}: acceptance by position" in capsys.readouterr().err
     expected = run("eval", tmp_path, unseen)
     assert result["steps"] == 8
@@ -113,62 +112,75 @@ def test_held_out_figures_are_evals(tmp_path, taught, unseen, capsys):
         expected["acceptance_by_position"], abs=0.02
     )
     assert "was trained on" not in capsys.readouterr().err
-    assert status("eval", tmp_path, taught, "--depth=5") == 0
+    assert status("eval", tmp_path, teacher_states, "--depth=5") == 0
     text, log = capsys.readouterr()
     assert "at depth 5" in text
-    assert f"it was trained on {taught}" in log
+    assert f"it was trained on {teacher_states}" in log
 
 
-def test_a_time_limit_ends_the_run(tmp_path, taught):
-    assert run("train", taught, "--out", tmp_path, "--max-minutes=1e-6")["steps"] == 1
+def test_a_time_limit_ends_the_run(tmp_path, teacher_states):
+    assert run("train", teacher_states, "--out", tmp_path, "--max-minutes=1e-6")["steps"] == 1
 
 
 @pytest.mark.full
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path, taught, trained, capsys):
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, teacher_states, trained, capsys):
     out = tmp_path / "drafter"
-    command = [COMMAND, "drafter", "train", taught, "--out", out, *RECIPE, "--checkpoint-minutes=0"]
+    command = [
+        COMMAND,
+        "drafter",
+        "train",
+        teacher_states,
+        "--out",
+        out,
+        *FLAGS,
+        "--checkpoint-minutes=0",
+    ]
     with subprocess.Popen(command, env=environment(ONE_THREAD)) as process:
         while not (out / "checkpoint/config.json").exists():
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
-    run("train", taught, "--out", out, *RECIPE)
+    run("train", teacher_states, "--out", out, *FLAGS)
     assert "resuming after step" in capsys.readouterr().err
     assert_equal(out, trained)
 
 
 def test_ctrl_c_leaves_a_usable_drafter_and_loses_no_step(
-    tmp_path, taught, trained, interrupted, capsys
+    tmp_path, teacher_states, trained, interrupted, capsys
 ):
     out = shutil.copytree(interrupted, tmp_path / "drafter")
-    assert run("eval", out / "checkpoint", taught)["accept_length"] > 1
-    run("train", taught, "--out", out, *RECIPE)
+    assert run("eval", out / "checkpoint", teacher_states)["accept_length"] > 1
+    run("train", teacher_states, "--out", out, *FLAGS)
     assert "resuming after step 8" in capsys.readouterr().err
     assert_equal(out, trained)
 
 
-def test_a_full_disk_at_the_end_loses_nothing(tmp_path, taught, trained, interrupted, capsys):
+def test_a_full_disk_at_the_end_loses_nothing(
+    tmp_path, teacher_states, trained, interrupted, capsys
+):
     out = shutil.copytree(interrupted, tmp_path / "drafter")
     (out / ".partial").mkdir()  # It cannot be opened for writing.
-    assert status("train", taught, "--out", out, *RECIPE) == 1
+    assert status("train", teacher_states, "--out", out, *FLAGS) == 1
     assert "cannot write" in capsys.readouterr().err
     (out / ".partial").rmdir()
-    run("train", taught, "--out", out, *RECIPE)
+    run("train", teacher_states, "--out", out, *FLAGS)
     assert f"resuming after step {config(trained)['training']['steps']}" in capsys.readouterr().err
     assert_equal(out, trained)
 
 
-def test_a_checkpoint_resumes_only_its_own_run(tmp_path, taught, unseen, interrupted, capsys):
+def test_a_checkpoint_resumes_only_its_own_run(
+    tmp_path, teacher_states, unseen, interrupted, capsys
+):
     out = shutil.copytree(interrupted, tmp_path / "drafter")
     file = out / resume.FOLDER / resume.STATE
 
-    def refused(message, states=taught, *flags):
+    def refused(message, states=teacher_states, *flags):
         before = file.read_bytes()
-        assert status("train", states, "--out", out, *RECIPE, *flags) == 1
+        assert status("train", states, "--out", out, *FLAGS, *flags) == 1
         assert message in capsys.readouterr().err
         assert file.read_bytes() == before
 
-    refused("begun with --learning-rate 0.01, not 0.5", taught, "--learning-rate=0.5")
+    refused("begun with --learning-rate 0.01, not 0.5", teacher_states, "--learning-rate=0.5")
     refused("begun with other states", unseen)
     torch.save(torch.load(file) | {"version": 2}, file)
     refused("format version 2")
@@ -176,14 +188,14 @@ def test_a_checkpoint_resumes_only_its_own_run(tmp_path, taught, unseen, interru
     refused("is damaged")
 
 
-def test_a_kill_inside_the_first_checkpoint_leaves_a_folder_to_start_in(tmp_path, taught):
+def test_a_kill_inside_the_first_checkpoint_leaves_a_folder_to_start_in(tmp_path, teacher_states):
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint/.partial").write_text("half")
-    assert run("train", taught, "--out", tmp_path, "--max-steps=1")["steps"] == 1
+    assert run("train", teacher_states, "--out", tmp_path, "--max-steps=1")["steps"] == 1
 
 
 def torchrun(*arguments):
-    command = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--no-python"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return subprocess.run(
         [*command, COMMAND, "drafter", "train", *arguments],
@@ -195,24 +207,24 @@ def torchrun(*arguments):
 
 
 def test_two_ranks_resume_and_train_as_one_does_with_twice_the_batches(
-    tmp_path, taught, interrupted
+    tmp_path, teacher_states, interrupted
 ):
     one, two = (shutil.copytree(interrupted, tmp_path / name) for name in ("one", "two"))
-    result = torchrun(taught, "--out", two, *RECIPE, "--json")
+    result = torchrun(teacher_states, "--out", two, *FLAGS, "--json")
     assert result.returncode == 0, result.stderr
-    expected = run("train", taught, "--out", one, *RECIPE, "--accumulate=2")
+    expected = run("train", teacher_states, "--out", one, *FLAGS, "--accumulate=2")
     assert json.loads(result.stdout) == expected | {"drafter": str(two)}
     assert config(two)["training"]["ranks"] == 2
     assert_equal(one, two)
 
 
 @pytest.mark.full
-def test_two_ranks_start_a_run_and_refuse_a_finished_one(tmp_path, taught):
+def test_two_ranks_start_a_run_and_refuse_a_finished_one(tmp_path, teacher_states):
     one, two = tmp_path / "one", tmp_path / "two"
-    assert torchrun(taught, "--out", two, *RECIPE, "--checkpoint-minutes=0").returncode == 0
-    run("train", taught, "--out", one, *RECIPE, "--accumulate=2")
+    assert torchrun(teacher_states, "--out", two, *FLAGS, "--checkpoint-minutes=0").returncode == 0
+    run("train", teacher_states, "--out", one, *FLAGS, "--accumulate=2")
     assert_equal(one, two)
-    again = torchrun(taught, "--out", two, *RECIPE)
+    again = torchrun(teacher_states, "--out", two, *FLAGS)
     assert (again.returncode, again.stderr.count("is not empty")) == (1, 1)
 
 
@@ -232,18 +244,20 @@ def test_fine_tuning_keeps_the_parents_head_and_vocabulary(tmp_path, teacher, na
 
 
 def test_fine_tuning_cuts_the_head_again_unless_it_is_the_parents_own(
-    tmp_path, teacher, taught, trained, capsys
+    tmp_path, teacher, teacher_states, trained, capsys
 ):
     flags = ["--vocabulary=20", "--max-steps=1", "--learning-rate=1e-9"]
-    run("train", taught, "--init", trained, "--out", tmp_path / "child", *flags)
+    run("train", teacher_states, "--init", trained, "--out", tmp_path / "child", *flags)
     child = weights(tmp_path / "child")
     token_ids = child["d2t"] + torch.arange(20)
     assert child["lm_head.weight"].equal(weights(teacher)["lm_head.weight"][token_ids])
     assert child["fc.weight"].equal(weights(trained)["fc.weight"])
-    assert run("eval", tmp_path / "child", taught)["vocabulary_coverage"] > 0.9
+    assert run("eval", tmp_path / "child", teacher_states)["vocabulary_coverage"] > 0.9
 
     parent = layouts.write(tmp_path / "parent", *layouts.drafter("SpecForge"))
-    assert status("train", taught, "--init", parent, "--out", tmp_path / "other", *flags) == 1
+    assert (
+        status("train", teacher_states, "--init", parent, "--out", tmp_path / "other", *flags) == 1
+    )
     assert "has a head of its own" in capsys.readouterr().err
 
 
@@ -270,17 +284,19 @@ def deep():
         (changed(eagle_config={layouts.IDS: [1, 2, 5]}), "extract` with --drafter"),
     ],
 )
-def test_a_drafter_that_cannot_be_run_is_refused(tmp_path, taught, capsys, checkpoint, message):
+def test_a_drafter_that_cannot_be_run_is_refused(
+    tmp_path, teacher_states, capsys, checkpoint, message
+):
     parent = layouts.write(tmp_path / "parent", *checkpoint)
-    assert status("train", taught, "--init", parent, "--out", tmp_path / "child") == 1
-    assert status("eval", parent, taught) == 1
+    assert status("train", teacher_states, "--init", parent, "--out", tmp_path / "child") == 1
+    assert status("eval", parent, teacher_states) == 1
     assert capsys.readouterr().err.count(message) == 2
     assert not (tmp_path / "child").exists()
 
 
-def test_an_mla_drafter_is_refused(tmp_path, taught, capsys):
+def test_an_mla_drafter_is_refused(tmp_path, teacher_states, capsys):
     target, drafter = tiny.deepseek(tmp_path)
-    assert status("eval", drafter, taught, "--target", target) == 1
+    assert status("eval", drafter, teacher_states, "--target", target) == 1
     assert "has MLA attention" in capsys.readouterr().err
 
 
@@ -299,8 +315,8 @@ def test_an_mla_drafter_is_refused(tmp_path, taught, capsys):
         (["--learning-rate=1e30"], 1, "Try a lower --learning-rate"),
     ],
 )
-def test_bad_flags_are_named(tmp_path, taught, capsys, flags, code, message):
-    assert status("train", taught, "--out", tmp_path, *flags) == code
+def test_bad_flags_are_named(tmp_path, teacher_states, capsys, flags, code, message):
+    assert status("train", teacher_states, "--out", tmp_path, *flags) == code
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
 
@@ -320,11 +336,15 @@ def test_bad_flags_are_named(tmp_path, taught, capsys, flags, code, message):
         ("target/config.json", {"num_attention_heads": None}, "has no num_attention_heads"),
     ],
 )
-def test_data_that_do_not_fit_are_refused(tmp_path, teacher, taught, capsys, file, change, message):
-    states = shutil.copytree(taught, tmp_path / "states")
+def test_data_that_do_not_fit_are_refused(
+    tmp_path, teacher, teacher_states, capsys, file, change, message
+):
+    states = shutil.copytree(teacher_states, tmp_path / "states")
     target = shutil.copytree(teacher, tmp_path / "target")
     (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
-    assert status("train", taught, states, "--target", target, "--out", tmp_path / "out") == 1
+    assert (
+        status("train", teacher_states, states, "--target", target, "--out", tmp_path / "out") == 1
+    )
     assert message in capsys.readouterr().err
 
 

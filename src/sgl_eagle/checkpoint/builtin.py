@@ -1,13 +1,12 @@
 """The drafter that ships with the package, for the default model.
 
-Its output head is rows of the target's own, so the package leaves them out. They are cut again on
+Its LM head is rows of the target's, so the package leaves the head out. The rows are copied on
 first use, into an ordinary checkpoint in the cache. To ship a newly trained drafter:
 
     python -m sgl_eagle.drafter.builtin DRAFTER_FOLDER
 """
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,13 @@ def _fingerprint(head: Any) -> str:
     return hashlib.sha256(head.float().numpy().tobytes()).hexdigest()
 
 
-def _cut_head(target: Path, offsets: Any, config: dict[str, Any]) -> Any:
+def _lm_head(target: Path, d2t: Any, config: dict[str, Any]) -> Any:
     import torch
 
-    from sgl_eagle.checkpoint.writer import target_tensor
+    from sgl_eagle.checkpoint.target_weights import target_tensor
 
     if read_config(target).get("vocab_size") == config["vocab_size"]:
-        head = target_tensor(target, HEAD)[offsets + torch.arange(len(offsets))]
+        head = target_tensor(target, HEAD)[d2t + torch.arange(len(d2t))]
         if _fingerprint(head) == config["head_sha256"]:
             return head
     raise SglEagleError(
@@ -56,15 +55,16 @@ def builtin_drafter(target: Path) -> Path:
 
         from sgl_eagle.checkpoint.writer import WEIGHTS, write_checkpoint
 
-        config = json.loads((SHIPPED / "config.json").read_text())
+        config = read_config(SHIPPED)
         tensors = load_file(SHIPPED / WEIGHTS)
-        tensors[HEAD] = _cut_head(target, tensors["d2t"], config)
+        tensors[HEAD] = _lm_head(target, tensors["d2t"], config)
         with filling(folder) as scratch:
             write_checkpoint(scratch, config, tensors)
     return folder
 
 
 def ship(drafter: Path) -> None:
+    """Copy a drafter into the package, with its LM head replaced by the head's hash."""
     from safetensors.torch import load_file
 
     from sgl_eagle.checkpoint.writer import WEIGHTS, write_checkpoint

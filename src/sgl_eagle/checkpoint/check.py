@@ -8,10 +8,12 @@ from sgl_eagle.checkpoint.layouts import (
     actual_layout,
     architecture,
     claimed_layout,
+    config_dtype,
+    rope_section,
     section,
     sglang_config,
 )
-from sgl_eagle.checkpoint.structure import canonical_names, check_settings, check_structure
+from sgl_eagle.checkpoint.structure import by_canonical_name, check_settings, check_structure
 from sgl_eagle.checkpoint.target_layers import check_layers
 from sgl_eagle.checkpoint.vocabulary import check_vocabulary
 from sgl_eagle.checkpoint.weights import read_weights
@@ -25,7 +27,7 @@ SOURCE_LINK = ".source"
 _TARGET_SIZES = ("hidden_size", "vocab_size", "num_hidden_layers")
 
 
-def _target_facts(target: dict[str, Any], report: DrafterReport) -> dict[str, Any]:
+def _with_known_sizes(target: dict[str, Any], report: DrafterReport) -> dict[str, Any]:
     """The target's config, with each size either an integer or absent."""
     target = {"num_hidden_layers": target.get("num_layers"), **target}
     if unknown := [key for key in _TARGET_SIZES if type(target.get(key)) is not int]:
@@ -33,9 +35,9 @@ def _target_facts(target: dict[str, Any], report: DrafterReport) -> dict[str, An
     return {key: value for key, value in target.items() if key not in unknown}
 
 
-def _context(config: dict[str, Any]) -> int | None:
-    """As SGLang derives it."""
-    rope = section(config, "rope_parameters") or section(config, "rope_scaling")
+def _context_length(config: dict[str, Any]) -> int | None:
+    """The context length, as SGLang derives it."""
+    rope = rope_section(config)
     length, factor = config.get("max_position_embeddings"), rope.get("factor", 1)
     if type(length) is not int:
         return None
@@ -51,7 +53,7 @@ def _compare_configs(given: dict[str, Any], target: dict[str, Any], report: Draf
             f"{VERSION}",
             "Upgrade sgl-eagle.",
         )
-    own, needed = _context(config), _context(target)
+    own, needed = _context_length(config), _context_length(target)
     if own and needed and own < needed:
         report.warn(
             f"its max_position_embeddings covers {own} of the target's {needed} tokens. Longer "
@@ -59,14 +61,14 @@ def _compare_configs(given: dict[str, Any], target: dict[str, Any], report: Draf
         )
     verifier = section(section(given, "speculators_config"), "verifier")
     trained, served = architecture(verifier), architecture(target)
-    # A multimodal target has two names, of which `target` holds one.
+    # A multimodal target has an outer and an inner architecture, and `target` holds only one.
     if trained and served and trained != served and "text_config" not in target:
         report.warn(
             f"it was trained for {verifier.get('name_or_path')}, a {trained}, and the target is a "
             f"{served}"
         )
-    # It reads the target's hidden states and shares its embedding, so it must run in its type.
-    dtype = target.get("dtype") or target.get("torch_dtype")
+    # A drafter reads the target's hidden states and shares its embedding, so their dtypes match.
+    dtype = config_dtype(target)
     if dtype in ("bfloat16", "float16") and dtype != config.get("dtype", config.get("torch_dtype")):
         config.pop("torch_dtype", None)
         config["dtype"] = dtype
@@ -91,7 +93,7 @@ def _check(
     stored = read_weights(report.folder)
     if (layout := actual_layout(claimed, stored)) is None:
         kind, algorithm = "a whole model", "STANDALONE"
-        if "fc.weight" in canonical_names(stored).values():
+        if "fc.weight" in by_canonical_name(stored):
             kind, algorithm = "an EAGLE-1 or EAGLE-2 drafter", "EAGLE"
         if not eagle3:
             return report.note(f"it is {kind}, so it is not checked")
@@ -101,12 +103,11 @@ def _check(
         )
 
     report.layout, report.config = str(layout), sglang_config(layout, given, report)
-    target = _target_facts(target, report)
+    target = _with_known_sizes(target, report)
     _compare_configs(given, target, report)
     check_layers(layout, target, convention, report)
     if check_settings(report):
-        tensors = {new: stored[old] for old, new in canonical_names(stored).items()}
-        check_vocabulary(tensors, target, report)
+        check_vocabulary(by_canonical_name(stored), target, report)
         quantised = (report.folder / "hf_quant_config.json").is_file()
         check_structure(stored, target, quantised or bool(given.get("quantization_config")), report)
     return None

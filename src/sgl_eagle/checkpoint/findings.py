@@ -1,4 +1,4 @@
-"""What a check of a drafter finds, and how it reads."""
+"""What the check of a drafter finds, as text and as JSON."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field

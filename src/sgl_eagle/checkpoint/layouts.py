@@ -12,7 +12,8 @@ from sgl_eagle.checkpoint.findings import DrafterReport
 LLAMA = "LlamaForCausalLMEagle3"
 MLA = "Eagle3DeepseekV2ForCausalLM"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-# What a plain model and an EAGLE-1 drafter call themselves too.
+WINDOW_FLAG = "--speculative-draft-window-size"
+# SafeAILab's EAGLE-3 drafters share this architecture with whole models and EAGLE-1 drafters.
 PLAIN_LLAMA = "LlamaForCausalLM"
 
 
@@ -51,12 +52,26 @@ def architecture(config: dict[str, Any]) -> str | None:
     return str(names[0]) if isinstance(names, list) and names else None
 
 
+def rope_section(config: dict[str, Any]) -> dict[str, Any]:
+    return section(config, "rope_parameters") or section(config, "rope_scaling")
+
+
+def config_dtype(config: dict[str, Any]) -> Any:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
+def input_norms(config: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether the target's hidden states are normalised before `fc`: jointly, and per layer."""
+    joint = section(config, "eagle_config").get("norm_before_fc", config.get("norm_before_fc"))
+    return bool(joint), bool(config.get("fc_norm") or config.get("use_aux_norm"))
+
+
 def claimed_layout(config: dict[str, Any]) -> Layout | None:
-    """From the config alone, so that no weights are read of a drafter of another kind."""
+    """The layout by the config alone, so that another kind of drafter's weights are not read."""
     if "speculators_model_type" in config:
         return Layout.SPECULATORS if config["speculators_model_type"] == "eagle3" else None
     if section(config, "eagle_config").get("use_aux_hidden_state") is False:
-        return None  # It reads the final hidden state, as EAGLE-1 does.
+        return None  # Such a drafter reads the final hidden state, as EAGLE-1 does.
     return _BY_ARCHITECTURE.get(architecture(config) or "")
 
 
@@ -96,13 +111,13 @@ def _flatten_speculators(given: dict[str, Any], report: DrafterReport) -> dict[s
             )
         else:
             # SGLang's window does not count the token itself.
-            report.flags.append(f"--speculative-draft-window-size={max(window - 1, 1)}")
+            report.flags.append(f"{WINDOW_FLAG}={max(window - 1, 1)}")
             report.note(f"it attends to the last {window} tokens, as it was trained to")
     return config
 
 
 def _translate_norm_output(config: dict[str, Any], report: DrafterReport) -> None:
-    """To SpecForge it is "norm before the head", to all others "feed back the normed state"."""
+    """`norm_output` is a norm before the LM head in SpecForge, and normed feedback elsewhere."""
     normed = config["norm_output"]
     config["norm_output"] = bool(config.get("feed_back_normed"))
     if not normed:
@@ -123,7 +138,7 @@ def sglang_config(layout: Layout, given: dict[str, Any], report: DrafterReport) 
         _translate_norm_output(config, report)
     config["architectures"] = [MLA if layout is Layout.TORCHSPEC else LLAMA]
     config.setdefault("model_type", "deepseek_v3" if layout is Layout.TORCHSPEC else "llama")
-    # SGLang takes these keys' presence for a value.
+    # SGLang only tests whether these keys are present, so a null would be used as a value.
     for key in ("target_hidden_size", "head_dim", "num_key_value_heads", "rope_theta"):
         if key in config and config[key] is None:
             del config[key]

@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import Any
 
 from sgl_eagle.checkpoint.findings import DrafterReport, listed
-from sgl_eagle.checkpoint.layouts import MLA, architecture, section
+from sgl_eagle.checkpoint.layouts import MLA, architecture, input_norms
 from sgl_eagle.checkpoint.vocabulary import HEAD, WRONG_TARGET
-from sgl_eagle.checkpoint.weights import Stored
+from sgl_eagle.checkpoint.weights import RawTensor
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -22,8 +22,8 @@ _SPELLINGS = {
     r"^aux_norm_mid\.": "fc_norm.1.",
     r"^aux_norm_high\.": "fc_norm.2.",
 }
-# What trainers save beside the network. A later layer's second norm is never applied.
-_INERT = re.compile(
+# Tensors that may go unused: trainers' extras, and a later layer's second input norm.
+_IGNORED = re.compile(
     r"(d2t|t2d|embed_tokens\.weight|(verifier_\w+|parallel_draft_heads)\..*"
     r"|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)|layers\.[1-9]\d*\.input_layernorm\.weight)"
 )
@@ -37,16 +37,20 @@ _RESTORE = "Restore the config.json that was saved with the weights."
 
 
 def canonical_names(names: Collection[str]) -> dict[str, str]:
-    """Each stored name in one spelling."""
+    """Each stored tensor name, mapped to the one spelling that the check uses."""
     spelled = {name: name for name in names}
     for pattern, replacement in _SPELLINGS.items():
         spelled = {old: re.sub(pattern, replacement, new) for old, new in spelled.items()}
-    # A later layer is an ordinary decoder layer, whose first norm SGLang calls hidden_norm.
+    # Layers after the first are ordinary decoder layers, whose first norm SGLang calls hidden_norm.
     taken = set(spelled.values())
     for old, new in spelled.items():
         renamed = re.sub(r"^(layers\.[1-9]\d*)\.input_layernorm\.", r"\1.hidden_norm.", new)
         spelled[old] = new if renamed in taken else renamed
     return spelled
+
+
+def by_canonical_name(stored: dict[str, RawTensor]) -> dict[str, RawTensor]:
+    return {new: stored[old] for old, new in canonical_names(stored).items()}
 
 
 def _is_valid(key: str, value: Any) -> bool:
@@ -77,51 +81,52 @@ def check_settings(report: DrafterReport) -> bool:
 def _attention_shapes(config: dict[str, Any], width: int) -> Shapes:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     if architecture(config) == MLA:
-        q_rank, kv_rank, plain, rotated, value = (config[key] for key in _MLA_SIZES)
+        q_rank, kv_rank, nope, rope, value = (config[key] for key in _MLA_SIZES)
         return {
             "q_a_proj": (q_rank, width),
             "q_a_layernorm": (q_rank,),
-            "q_b_proj": (heads * (plain + rotated), q_rank),
-            "kv_a_proj_with_mqa": (kv_rank + rotated, width),
+            "q_b_proj": (heads * (nope + rope), q_rank),
+            "kv_a_proj_with_mqa": (kv_rank + rope, width),
             "kv_a_layernorm": (kv_rank,),
-            "kv_b_proj": (heads * (plain + value), kv_rank),
+            "kv_b_proj": (heads * (nope + value), kv_rank),
             "o_proj": (hidden, heads * value),
         }
     dim = config.get("head_dim", hidden // heads)
-    keys = config.get("num_key_value_heads", heads) * dim
+    kv_size = config.get("num_key_value_heads", heads) * dim
     return {
         "q_proj": (heads * dim, width),
-        "k_proj": (keys, width),
-        "v_proj": (keys, width),
+        "k_proj": (kv_size, width),
+        "v_proj": (kv_size, width),
         "o_proj": (hidden, heads * dim),
         **({"q_norm": (dim,), "k_norm": (dim,)} if config.get("qk_norm") else {}),
     }
 
 
 def _layer_shapes(config: dict[str, Any], first: bool) -> Shapes:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    hidden, intermediate = config["hidden_size"], config["intermediate_size"]
     if config["model_type"] == "llama4_text":
-        inner = config.get("intermediate_size_mlp", inner)
+        intermediate = config.get("intermediate_size_mlp", intermediate)
     attention = _attention_shapes(config, 2 * hidden if first else hidden)
     return {
         **({"input_layernorm": (hidden,)} if first else {}),
         "hidden_norm": (hidden,),
         **{f"self_attn.{name}": shape for name, shape in attention.items()},
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
     }
 
 
-def _input_norms(names: Collection[str], inputs: int, width: int, report: DrafterReport) -> Shapes:
+def _input_norm_shapes(
+    names: Collection[str], inputs: int, width: int, report: DrafterReport
+) -> Shapes:
     """The optional norms before `fc`. The config and the tensors must agree on each."""
     config, shapes = report.config, Shapes()
-    whole = section(config, "eagle_config").get("norm_before_fc", config.get("norm_before_fc"))
-    each = config.get("fc_norm") or config.get("use_aux_norm")
-    options = [("fc_norm", each, {f"fc_norm.{n}": (width,) for n in range(inputs)})]
+    joint, per_layer = input_norms(config)
+    options = [("fc_norm", per_layer, {f"fc_norm.{n}": (width,) for n in range(inputs)})]
     if architecture(config) != MLA:
-        options.append(("norm_before_fc", whole, {"input_norm": (inputs * width,)}))
+        options.append(("norm_before_fc", joint, {"input_norm": (inputs * width,)}))
     for key, on, norms in options:
         tensor = f"{min(norms)}.weight"
         if tensor in names:
@@ -139,20 +144,20 @@ def _input_norms(names: Collection[str], inputs: int, width: int, report: Drafte
     return shapes
 
 
-def _follow_tensors(names: Collection[str], report: DrafterReport) -> None:
-    """Where a config was copied from the target's, the tensors say what was trained."""
-    config, latent = report.config, architecture(report.config) == MLA
+def _infer_config(names: Collection[str], report: DrafterReport) -> None:
+    """Correct a config that was copied from the target's: the tensors say what was trained."""
+    config, is_mla = report.config, architecture(report.config) == MLA
     depth = 1
-    while not latent and any(name.startswith(f"layers.{depth}.") for name in names):
+    while not is_mla and any(name.startswith(f"layers.{depth}.") for name in names):
         depth += 1
     if (stated := config.get("num_hidden_layers")) != depth:
         report.note(f"its config says {stated} layers, and the {depth} that it holds is used")
         config["num_hidden_layers"] = depth
         config.pop("layer_types", None)
     if config.get("num_nextn_predict_layers") not in (None, depth):
-        config["num_nextn_predict_layers"] = depth  # SGLang sizes the drafter's cache by it.
+        config["num_nextn_predict_layers"] = depth  # SGLang sizes the drafter's KV cache by it.
     config |= {key: False for key in ("bias", "attention_bias") if config.get(key)}
-    if not latent and "layers.0.self_attn.q_norm.weight" in names:
+    if not is_mla and "layers.0.self_attn.q_norm.weight" in names:
         config["qk_norm"] = True
     if config["model_type"] == "llama" and config["hidden_size"] % config["num_attention_heads"]:
         # transformers refuses such a Llama config. SGLang builds the same layer from either.
@@ -161,11 +166,11 @@ def _follow_tensors(names: Collection[str], report: DrafterReport) -> None:
         config["model_type"] = "qwen3"
     if config.get("hidden_act", "silu") != "silu":
         report.fault(f"its activation is {config['hidden_act']}", "SGLang's drafters need silu.")
-    if latent and config.get("norm_before_residual"):
+    if is_mla and config.get("norm_before_residual"):
         report.fault("norm_before_residual is set", "SGLang's MLA drafter cannot apply it.")
 
 
-def _expected(tensors: dict[str, Stored], report: DrafterReport) -> Shapes:
+def _expected_shapes(tensors: dict[str, RawTensor], report: DrafterReport) -> Shapes:
     config = report.config
     hidden = config["hidden_size"]
     width = config.get("target_hidden_size", hidden)
@@ -176,33 +181,35 @@ def _expected(tensors: dict[str, Stored], report: DrafterReport) -> Shapes:
             "Use a drafter that reads more than one layer.",
         )
     shapes = {"fc": (hidden, inputs * width), "norm": (hidden,)}
-    shapes |= _input_norms(tensors, inputs, width, report)
+    shapes |= _input_norm_shapes(tensors, inputs, width, report)
     for layer in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{layer}.{k}": v for k, v in _layer_shapes(config, layer == 0).items()}
     own_embedding = width != hidden or config.get("embed_requires_grad")
     if own_embedding:
         shapes["embed_tokens"] = (config["vocab_size"], hidden)
-    if own_embedding or HEAD in tensors:  # SGLang shares the head only with the embedding.
+    if own_embedding or HEAD in tensors:  # SGLang shares the LM head only with the embedding.
         rows = tensors[HEAD].shape[:1] if HEAD in tensors else (config["vocab_size"],)
         shapes["lm_head"] = (*rows, hidden)
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def _check_values(tensors: dict[str, Stored], report: DrafterReport) -> None:
+def _check_values(tensors: dict[str, RawTensor], report: DrafterReport) -> None:
     if broken := [name for name, tensor in tensors.items() if not tensor.is_finite()]:
         report.fault(
             f"there is NaN or infinity in {listed(broken)}",
             "Download it again, or take a checkpoint from before training diverged.",
         )
-    if blank := [n for n, tensor in tensors.items() if n.endswith(".weight") and tensor.is_blank()]:
-        report.fault(f"there are only zeros in {listed(blank)}", "Download or export it again.")
+    if zeros := [
+        name for name, t in tensors.items() if name.endswith(".weight") and t.is_all_zero()
+    ]:
+        report.fault(f"there are only zeros in {listed(zeros)}", "Download or export it again.")
 
 
 def check_structure(
-    stored: dict[str, Stored], target: dict[str, Any], quantised: bool, report: DrafterReport
+    stored: dict[str, RawTensor], target: dict[str, Any], quantised: bool, report: DrafterReport
 ) -> None:
     config, spelled = report.config, canonical_names(stored)
-    tensors = {spelled[name]: tensor for name, tensor in stored.items()}
+    tensors = by_canonical_name(stored)
     as_stored = {new: old for old, new in spelled.items()}
     if twice := [old for old, new in spelled.items() if as_stored[new] != old]:
         report.fault(f"it holds {listed(twice)} under a second name too", "Export it again.")
@@ -212,8 +219,8 @@ def check_structure(
             f"it is for a hidden size of {width}, and the target's is {target['hidden_size']}",
             WRONG_TARGET,
         )
-    _follow_tensors(tensors, report)
-    expected = _expected(tensors, report)
+    _infer_config(tensors, report)
+    expected = _expected_shapes(tensors, report)
     used = {name: tensors[name] for name in tensors if name in expected}
     if quantised:
         report.warn("it is quantised, so the shapes of its layers' matrices are not checked")
@@ -226,7 +233,7 @@ def check_structure(
 
     missing = expected.keys() - tensors.keys()
     unused = [
-        as_stored[name] for name in tensors.keys() - used.keys() if not _INERT.fullmatch(name)
+        as_stored[name] for name in tensors.keys() - used.keys() if not _IGNORED.fullmatch(name)
     ]
     if missing or unused:
         lists = {"missing": missing, "unused": unused}
@@ -251,12 +258,12 @@ def check_structure(
             )
     _check_values({as_stored[name]: tensor for name, tensor in used.items()}, report)
 
-    # Both of SGLang's loaders know `midlayer`. They are told of any other spelling.
+    # SGLang's Llama and MLA drafters know `midlayer`. `tensor_names` gives any other spelling.
     renames: dict[str, str | None] = {
         old: new for old, new in spelled.items() if old.replace("midlayer.", "layers.0.") != new
     }
     if EMBEDDING not in expected:
-        # The target's is used, and is split between ranks by its own size.
+        # The target's embedding is used, and tensor parallelism shards it by the target's size.
         config["vocab_size"] = size = target.get("vocab_size", config["vocab_size"])
         if EMBEDDING in tensors and tensors[EMBEDDING].shape != (size, config["hidden_size"]):
             renames[as_stored[EMBEDDING]] = None

@@ -24,7 +24,7 @@ def add_convention_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _usual(depth: int, convention: str) -> list[int]:
+def _default_ids(depth: int, convention: str) -> list[int]:
     return [layer - (convention == "output") for layer in (2, depth // 2, depth - 3)]
 
 
@@ -32,16 +32,16 @@ def _convention(layout: Layout, ids: list[int], nested: bool, target: dict[str, 
     depth = target.get("num_hidden_layers", 0)
     if layout is Layout.SPECULATORS:
         return "input"
-    if not nested:  # Where vLLM reads them, and as it does.
-        return "output" if ids == _usual(depth, "output") else "input"
-    if layout is Layout.TORCHSPEC and ids == _usual(depth, "input"):  # Its export for vLLM.
+    if not nested:  # vLLM reads top-level ids, and takes them for inputs.
+        return "output" if ids == _default_ids(depth, "output") else "input"
+    if layout is Layout.TORCHSPEC and ids == _default_ids(depth, "input"):  # As exported for vLLM.
         return "input"
     # NVIDIA's drafters for gpt-oss name the last layer's output by the layer count.
     return "input" if target.get("model_type") == "gpt_oss" and max(ids) == depth else "output"
 
 
-def _stated(config: dict[str, Any], report: DrafterReport) -> tuple[list[int], bool] | None:
-    """The ids, empty if there are none, and whether they are in `eagle_config`."""
+def _configured_ids(config: dict[str, Any], report: DrafterReport) -> tuple[list[int], bool] | None:
+    """The ids, or [] if there are none, and whether they are in `eagle_config`. None on a fault."""
     nested, top = section(config, "eagle_config").get(LAYER_IDS), config.get(LAYER_IDS)
     for ids in (nested, top):
         if ids is not None and not (isinstance(ids, list) and all(type(i) is int for i in ids)):
@@ -56,16 +56,18 @@ def _stated(config: dict[str, Any], report: DrafterReport) -> tuple[list[int], b
     return nested or top or [], bool(nested)
 
 
-def _check_range(ids: list[int], shift: int, target: dict[str, Any], report: DrafterReport) -> None:
+def _check_range(
+    ids: list[int], offset: int, target: dict[str, Any], report: DrafterReport
+) -> None:
     depth = target.get("num_hidden_layers")
-    if outside := [i for i in ids if i < 0 or (depth and i - shift >= depth)]:
+    if outside := [i for i in ids if i < 0 or (depth and i - offset >= depth)]:
         hint = f" If the ids name inputs, pass {FLAG} input." if outside == [depth] else ""
         report.fault(
             f"layer id {', '.join(map(str, outside))} is outside the target's {depth} layers",
             f"Use the model that the drafter was trained for.{hint}",
         )
-    elif max(ids) - shift + 1 == depth and target.get("model_type") in _LAST_OUTPUT_UNREACHABLE:
-        hint = "Use another drafter." if shift else f"If the ids name inputs, pass {FLAG} input."
+    elif max(ids) - offset + 1 == depth and target.get("model_type") in _LAST_OUTPUT_UNREACHABLE:
+        hint = "Use another drafter." if offset else f"If the ids name inputs, pass {FLAG} input."
         report.fault(
             f"layer id {max(ids)} is the last layer's output, which SGLang cannot capture in a "
             f"{target['model_type']} model",
@@ -78,7 +80,7 @@ def check_layers(
 ) -> None:
     """Find the layers, and state them in the config as SGLang reads them for any target."""
     config, depth = report.config, target.get("num_hidden_layers")
-    if (stated := _stated(config, report)) is None:
+    if (stated := _configured_ids(config, report)) is None:
         return
     ids, nested = stated
     if not ids:
@@ -86,7 +88,7 @@ def check_layers(
             return
         # The published drafter for MiniMax-M3 names none, and was trained one layer higher.
         higher = "text_config" in target and str(architecture(target)).startswith("MiniMaxM3")
-        ids, convention = _usual(depth, "input" if higher else "output"), "output"
+        ids, convention = _default_ids(depth, "input" if higher else "output"), "output"
         report.layers_from = "the default, as the config names none"
     elif convention:
         report.layers_from = f"from ids {ids}, which {FLAG} says name {convention}s"
@@ -94,15 +96,15 @@ def check_layers(
         convention = _convention(layout, ids, nested, target)
         report.layers_from = f"from ids {ids}, read as layer {convention}s"
         other = "input" if convention == "output" else "output"
-        if depth and ids == _usual(depth, other):
+        if depth and ids == _default_ids(depth, other):
             report.warn(
                 f"ids {ids} are read as layer {convention}s, as {layout} writes them, but are the "
                 f"usual choice of {other}s",
                 f"If acceptance is poor, pass {FLAG} {other}.",
             )
-    shift = int(convention == "input")
-    report.layers = sorted(layer - shift for layer in ids)
-    _check_range(ids, shift, target, report)
+    offset = int(convention == "input")
+    report.layers = sorted(layer - offset for layer in ids)
+    _check_range(ids, offset, target, report)
     if len(set(ids)) < len(ids):
         report.fault(
             f"layers {ids} ({report.layers_from}) repeat, and each can be captured only once",
@@ -113,7 +115,7 @@ def check_layers(
 
     config.pop(LAYER_IDS, None)
     config["eagle_config"] = {**section(config, "eagle_config"), LAYER_IDS: report.layers}
-    if report.layers[0] != 1:  # SGLang would take them for inputs, for some targets.
+    if report.layers[0] != 1:  # For some targets, SGLang would take such ids for inputs.
         config["eagle_config"]["layer_ids_name_outputs"] = True
     if config.get("num_aux_hidden_states") not in (None, len(ids)):
         config["num_aux_hidden_states"] = len(ids)

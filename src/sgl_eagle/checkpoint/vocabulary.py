@@ -1,4 +1,4 @@
-"""The drafter's output head, and the map from its rows to the target's tokens.
+"""The draft vocabulary: the drafter's LM head, and the map from its rows to the target's tokens.
 
 `d2t` holds offsets: row i is the target's token i + d2t[i]. `t2d` marks those tokens.
 """
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from sgl_eagle.checkpoint.findings import DrafterReport
-from sgl_eagle.checkpoint.weights import Stored
+from sgl_eagle.checkpoint.weights import RawTensor
 
 HEAD = "lm_head.weight"
 WRONG_TARGET = "Use the model that the drafter was trained for."
 _EXPORT = "Export the drafter again with the vocabulary map that it was trained with."
 # Releases of one model pad the same tokenizer's vocabulary to different sizes, by less than this.
 _PADDING = 0.002
-# Offsets that always rise mean that no two draft tokens are neighbours. No real vocabulary of
-# this size is like that, and a list of sorted ids always is.
+# A `d2t` with no repeated value holds token ids, if it has at least this many rows. Offsets repeat
+# wherever two draft tokens are neighbours, as some are in any real vocabulary of that size.
 _ENOUGH_TO_TELL = 64
 
 
@@ -25,7 +25,7 @@ def _sample(values: np.ndarray) -> str:
 
 
 def _check_map(
-    d2t: Stored, t2d: Stored | None, rows: int, size: int, report: DrafterReport
+    d2t: RawTensor, t2d: RawTensor | None, rows: int, size: int, report: DrafterReport
 ) -> None:
     offsets = d2t.integers()
     if offsets is None or d2t.dtype == "BOOL" or d2t.shape != (rows,):
@@ -66,7 +66,7 @@ def _check_map(
 
 
 def check_vocabulary(
-    tensors: dict[str, Stored], target: dict[str, Any], report: DrafterReport
+    tensors: dict[str, RawTensor], target: dict[str, Any], report: DrafterReport
 ) -> None:
     config, head, d2t = report.config, tensors.get(HEAD), tensors.get("d2t")
     own, stated = config["vocab_size"], config.get("draft_vocab_size")
@@ -83,7 +83,7 @@ def check_vocabulary(
             report.note(f"tie_word_embeddings is true, but {HEAD} is there and is used")
         config["tie_word_embeddings"] = False
     if head is None:
-        if stated not in (None, own) or (d2t and (d2t.shape != (own,) or not d2t.is_blank())):
+        if stated not in (None, own) or (d2t and (d2t.shape != (own,) or not d2t.is_all_zero())):
             return report.fault(
                 f"it has a reduced vocabulary, but no {HEAD}", "Export it again with its head."
             )

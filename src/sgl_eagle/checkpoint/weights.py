@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, mapped from disk. Only a pickled one needs torch."""
+"""A checkpoint's tensors, memory-mapped with numpy. Only a pickled checkpoint needs torch."""
 
 import json
 import pickle
@@ -9,13 +9,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from sgl_eagle.common.errors import SglEagleError
-from sgl_eagle.common.models import safetensors_header
+from sgl_eagle.common.models import DOWNLOAD_AGAIN, damaged, safetensors_header
 
 _TRAINER_FILES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
-_INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
-_AGAIN = "Download or copy it again."
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+_INDEXES = {".safetensors": SAFETENSORS_INDEX, ".bin": "pytorch_model.bin.index.json"}
 _CHUNK = 1 << 20
-# For each float type, an integer type as wide, and the bits that are all set in NaN and infinity.
+# For each float dtype, an integer dtype as wide, and the bits that are all set in NaN and infinity.
 _NOT_FINITE = {
     "F64": ("<u8", 0x7FF << 52),
     "F32": ("<u4", 0xFF << 23),
@@ -37,8 +37,8 @@ _TORCH_TYPES = {
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A tensor's bytes, with its type as safetensors names it."""
+class RawTensor:
+    """A tensor's bytes, with its dtype as safetensors names it."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -60,7 +60,7 @@ class Stored:
         chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
         return not any((chunk & bits).max() == bits for chunk in chunks)
 
-    def is_blank(self) -> bool:
+    def is_all_zero(self) -> bool:
         return not (self.data[:_CHUNK].any() or self.data.any())
 
 
@@ -69,9 +69,11 @@ def _shards(index: Path) -> list[Path]:
         names = set(json.loads(index.read_text("utf-8"))["weight_map"].values())
         shards = sorted(index.parent / name for name in names)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise SglEagleError(f"{index} is damaged: {error!r}. {_AGAIN}") from None
+        raise damaged(index, repr(error)) from None
     if absent := [shard.name for shard in shards if not shard.is_file()]:
-        raise SglEagleError(f"{index} lists {', '.join(absent)}, which is not there. {_AGAIN}")
+        raise SglEagleError(
+            f"{index} lists {', '.join(absent)}, which is not there. {DOWNLOAD_AGAIN}"
+        )
     return shards
 
 
@@ -85,23 +87,23 @@ def weight_files(folder: Path) -> list[Path]:
             files = shards if suffix == ".safetensors" else files
         if files:
             return sorted(files)
-    raise SglEagleError(f"{folder} has no weights (*.safetensors or *.bin). {_AGAIN}")
+    raise SglEagleError(f"{folder} has no weights (*.safetensors or *.bin). {DOWNLOAD_AGAIN}")
 
 
-def _read_safetensors(file: Path) -> dict[str, Stored]:
+def _read_safetensors(file: Path) -> dict[str, RawTensor]:
     start, header = safetensors_header(file)
     try:
-        safe_open(file, "np")  # It knows every rule of the format, and SGLang will apply them.
+        safe_open(file, "np")  # Validates the whole format, as SGLang's loader will.
     except SafetensorError as error:
-        raise SglEagleError(f"{file} is damaged: {error}. {_AGAIN}") from None
+        raise damaged(file, error) from None
     data = np.asarray(np.memmap(file, np.uint8, "r"))[start:]
     return {
-        name: Stored(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
+        name: RawTensor(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
         for name, entry in header.items()
     }
 
 
-def _read_pickle(file: Path) -> dict[str, Stored]:
+def _read_pickle(file: Path) -> dict[str, RawTensor]:
     import zipfile
 
     import torch
@@ -111,17 +113,17 @@ def _read_pickle(file: Path) -> dict[str, Stored]:
     except pickle.UnpicklingError:
         raise SglEagleError(
             f"{file} is damaged, or holds objects other than tensors, whose loading could run "
-            f"code. {_AGAIN} If it is a trainer's checkpoint, export the state dict alone."
+            f"code. {DOWNLOAD_AGAIN} If it is a trainer's checkpoint, export the state dict alone."
         ) from None
     except Exception as error:  # A broken archive raises nearly anything.
         cause = str(error).partition(". ")[0].partition("\n")[0] or type(error).__name__
-        raise SglEagleError(f"{file} is damaged: {cause}. {_AGAIN}") from None
+        raise damaged(file, cause) from None
     if not isinstance(state, dict) or not all(
         isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in state.items()
     ):
         raise SglEagleError(f"{file} does not map names to tensors. Export the state dict alone.")
     return {
-        name: Stored(
+        name: RawTensor(
             _TORCH_TYPES.get(str(tensor.dtype).removeprefix("torch."), str(tensor.dtype)),
             tuple(tensor.shape),
             tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy(),
@@ -130,14 +132,14 @@ def _read_pickle(file: Path) -> dict[str, Stored]:
     }
 
 
-def read_weights(folder: Path) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def read_weights(folder: Path) -> dict[str, RawTensor]:
+    tensors: dict[str, RawTensor] = {}
     for file in weight_files(folder):
         try:
             with file.open("rb") as stream:
                 is_pointer = stream.read(64).startswith(b"version https://git-lfs")
         except OSError as error:
-            raise SglEagleError(f"cannot read {file}: {error.strerror}. {_AGAIN}") from None
+            raise SglEagleError(f"cannot read {file}: {error.strerror}. {DOWNLOAD_AGAIN}") from None
         if is_pointer:
             raise SglEagleError(f"{file} is a Git LFS pointer. Run `git lfs pull` in its folder.")
         found = _read_safetensors(file) if file.suffix == ".safetensors" else _read_pickle(file)

@@ -1,7 +1,6 @@
 """`sgl-eagle drafter`: check a drafter, or make one with generate, extract and train."""
 
 import argparse
-import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,30 +8,12 @@ from pathlib import Path
 from sgl_eagle.checkpoint.target_layers import add_convention_flag
 from sgl_eagle.cli import drafter_data, training
 from sgl_eagle.cli.values import MODEL_HELP
-from sgl_eagle.common.errors import UsageError
 from sgl_eagle.common.models import Model, read_config
+from sgl_eagle.common.settings import add_flags, read_flags
 from sgl_eagle.datagen.settings import GenerateSettings
 from sgl_eagle.launch.options import BUILTIN_DRAFTER
-from sgl_eagle.train.settings import flag_name
 
 _SERVER_FLAGS = "Any other flag, such as --tp-size, goes to the target's server."
-
-
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    for field in dataclasses.fields(GenerateSettings):
-        text = f"{field.metadata['help']} (default: {field.default})"
-        parser.add_argument(
-            flag_name(field.name), type=type(field.default), default=field.default, help=text
-        )
-
-
-def _read_settings(arguments: argparse.Namespace) -> GenerateSettings:
-    values = {}
-    for field in dataclasses.fields(GenerateSettings):
-        values[field.name] = value = getattr(arguments, field.name)
-        if not (least := field.metadata["least"]) <= value < float("inf"):
-            raise UsageError(f"{flag_name(field.name)} must be at least {least}: {value}")
-    return GenerateSettings(**values)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = step("generate", "have the target write text", "the corpus file", _SERVER_FLAGS)
     drafter_data.add_generate_flags(generate)
-    _add_settings(generate)
+    add_flags(generate, GenerateSettings)
 
     extract = step("extract", "capture the target's hidden states", "their folder", _SERVER_FLAGS)
     drafter_data.add_extract_flags(extract)
@@ -88,9 +69,8 @@ def run(argv: Sequence[str]) -> int:
         return _check(arguments)
     if arguments.step in training.STEPS:
         return training.run(arguments)
-    # The steps import torch, which --help and a usage error should not wait for.
     if arguments.step == "generate":
-        drafter_data.run_generate(arguments, rest, _read_settings(arguments))
+        drafter_data.run_generate(arguments, rest, read_flags(arguments, GenerateSettings))
     else:
         drafter_data.run_extract(arguments, rest)
     return 0

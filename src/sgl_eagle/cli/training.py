@@ -1,7 +1,6 @@
 """`sgl-eagle drafter train` and `eval`."""
 
 import argparse
-import dataclasses
 import json
 import math
 from pathlib import Path
@@ -10,12 +9,13 @@ from typing import Any
 from sgl_eagle.checkpoint.target_layers import add_convention_flag
 from sgl_eagle.common.errors import UsageError
 from sgl_eagle.common.models import read_config
+from sgl_eagle.common.settings import add_flags, read_flags
 from sgl_eagle.launch.options import BUILTIN_DRAFTER
-from sgl_eagle.train.settings import TrainSettings, flag_name
+from sgl_eagle.train.settings import TrainSettings
 
 STEPS = ("train", "eval")
 _DRAFTER = f"a folder, a Hugging Face id or `{BUILTIN_DRAFTER}`"
-_DEEPEST = 64
+_MAX_DEPTH = 64
 
 
 def _mix(text: str) -> list[float]:
@@ -53,38 +53,28 @@ def add_steps(steps: Any) -> None:
         metavar="N,N",
         help="each folder's passes per epoch; 0 holds it out whole (default: 1 each)",
     )
-    for setting in dataclasses.fields(TrainSettings):
-        about, default = setting.metadata, setting.default
-        train.add_argument(
-            flag_name(setting.name),
-            type=about["type"],
-            choices=about.get("choices"),
-            metavar=None if "choices" in about else "N",
-            default=default,
-            help=about["help"] + ("" if default is None else f" (default: {default})"),
-        )
+    add_flags(train, TrainSettings, metavar="N")
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    names = [setting.name for setting in dataclasses.fields(TrainSettings)]
-    settings = TrainSettings(**{name: getattr(arguments, name) for name in names})
+    settings = read_flags(arguments, TrainSettings)
     states, out, init = arguments.states, arguments.out, arguments.init
-    mix, convention = arguments.mix, arguments.convention
-    if mix and len(mix) != len(states):
+    mix = arguments.mix or [1.0] * len(states)
+    if len(mix) != len(states):
         raise UsageError(f"--mix has {len(mix)} numbers, for {len(states)} folders of states")
     if init is not None and settings.mlp_width:
         raise UsageError("--init keeps its drafter's sizes, so drop --mlp-width")
-    # This imports torch, which --help and a usage error should not wait for.
-    from sgl_eagle.train.run import train
+    # `train.run` imports torch, which --help and a usage error should not wait for.
+    from sgl_eagle.train.run import TrainJob, train
 
-    shares = train(
-        states, arguments.target, out, settings, mix=mix, init=init, convention=convention
+    rates = train(
+        TrainJob(states, mix, out, settings, arguments.target, init, arguments.convention)
     )
-    if shares and arguments.json:
+    if rates and arguments.json:
         record = read_config(out)["training"]
         figures = {key: record[key] for key in ("held_out_accept_length", "steps")}
-        print(json.dumps({"drafter": str(out), "held_out_acceptance": shares, **figures}))
-    elif shares:
+        print(json.dumps({"drafter": str(out), "held_out_acceptance": rates, **figures}))
+    elif rates:
         print(f"Wrote {out}. Next: sgl-eagle serve MODEL --drafter {out}")
 
 
@@ -97,8 +87,8 @@ def _as_text(result: dict[str, Any]) -> str:
         "position  accepted  accept length at this depth",
     ]
     positions = zip(result["acceptance_by_position"], result["accept_length_by_depth"], strict=True)
-    for position, (share, length) in enumerate(positions, 1):
-        lines.append(f"{position:>8}  {share:>8.1%}  {length:>13.3f}")
+    for position, (rate, length) in enumerate(positions, 1):
+        lines.append(f"{position:>8}  {rate:>8.1%}  {length:>13.3f}")
     lines += ["", "      context    rounds  accept length"]
     for row in result["by_context"]:
         span = f"{row['from']}-{row['to']}"
@@ -107,8 +97,8 @@ def _as_text(result: dict[str, Any]) -> str:
 
 
 def _eval(arguments: argparse.Namespace) -> None:
-    if not 1 <= arguments.depth <= _DEEPEST:
-        raise UsageError(f"--depth must be from 1 to {_DEEPEST}: {arguments.depth}")
+    if not 1 <= arguments.depth <= _MAX_DEPTH:
+        raise UsageError(f"--depth must be from 1 to {_MAX_DEPTH}: {arguments.depth}")
     from sgl_eagle.train.evaluate import evaluate
 
     result = evaluate(

@@ -13,8 +13,8 @@ import platformdirs
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
 
-# What the engine makes, by folder. Nothing else is ever deleted: the cache may be a shared folder.
-_MADE = {
+# The names that patching creates, by folder. Nothing else is deleted, as the cache may be shared.
+_OWN_NAMES = {
     "trees": r"sglang-.+-[0-9a-f]{16}",
     "wheels": r"sglang-.+\.whl",
     "digests": r"[0-9a-f]{64}",
@@ -32,20 +32,20 @@ def cache_dir() -> Path:
 
 
 def readable_caches() -> list[Path]:
-    """Where a tree may be found. An image keeps its own apart from the cache that users mount."""
+    """The caches to search for a patched tree: an image's prebuilt one, then the user's."""
     prebuilt = os.environ.get("SGL_EAGLE_READONLY_CACHE")
     return [*([Path(prebuilt).expanduser().absolute()] if prebuilt else []), cache_dir()]
 
 
 def entries(folder: str) -> list[Path]:
-    """What the engine has made in one of its folders."""
+    """What patching has created in one of the cache's folders."""
     paths = (cache_dir() / folder).glob("*")
-    return sorted(path for path in paths if re.fullmatch(_MADE[folder], path.name))
+    return sorted(path for path in paths if re.fullmatch(_OWN_NAMES[folder], path.name))
 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Lend a scratch folder, then rename its files into `folder`, with the config last.
+    """Yield a scratch folder, then rename its files into `folder`, with the config last.
 
     Servers that start together each write their own copy, and none sees half a file.
     """
@@ -63,7 +63,7 @@ def filling(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def staging() -> Iterator[Path]:
-    """Lock the cache and lend an empty folder on its file system, from which to rename results."""
+    """Lock the cache and yield an empty folder in it, from which a rename is atomic."""
     import filelock  # Slow to import, and a cached start takes no lock.
 
     root = cache_dir()

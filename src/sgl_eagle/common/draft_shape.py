@@ -4,7 +4,7 @@ DEFAULT_DEPTH = 3
 
 
 def draft_shape(depth: int | None, topk: int | None, width: int | None) -> tuple[int, int, int]:
-    """Steps, branches per step and tokens verified per round, with defaults for those left out."""
+    """SGLang's speculative num_steps, eagle_topk and num_draft_tokens, with defaults for None."""
     topk = 1 if topk is None else topk
     if depth is None:
         depth = width - 1 if topk == 1 and width is not None else DEFAULT_DEPTH

@@ -14,7 +14,7 @@ class UsageError(SglEagleError):
 
 
 class ReportedError(SglEagleError):
-    """A child process failed and has said why. Only its exit status is left to pass on."""
+    """A failure that this process or another has reported. Only its exit status is passed on."""
 
     def __init__(self, exit_code: int) -> None:
         super().__init__()

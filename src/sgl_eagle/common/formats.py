@@ -40,7 +40,7 @@ def check_stamp(text: bytes, path: Path, name: str, version: int, made_by: str) 
 
 
 def check_same_settings(found: dict[str, Any], wanted: dict[str, Any], path: Path) -> None:
-    """Resuming with other settings would mix two data sets."""
+    """Refuse to resume `path` with other settings, which would mix two data sets."""
     for name, value in wanted.items():
         if name != "version" and found.get(name) != value:
             raise SglEagleError(
@@ -50,7 +50,7 @@ def check_same_settings(found: dict[str, Any], wanted: dict[str, Any], path: Pat
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Give a finished file its name. Not even a power cut leaves half of it under that name."""
+    """fsync a finished file and rename it atomically, so that a crash leaves no half at `path`."""
     with partial.open("rb") as file:
         os.fsync(file.fileno())
     partial.replace(path)
@@ -58,7 +58,7 @@ def publish(partial: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def exclusive(out: Path) -> Iterator[None]:
-    """Be the only run that writes `out`. A full disk or a bad path is reported in one message."""
+    """Lock `out` against other runs, and report a full disk or a bad path in one message."""
     out = out.absolute()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

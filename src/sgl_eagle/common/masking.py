@@ -15,14 +15,14 @@ _SECRET_FLAGS = (
     "--unified-cache-external-linker-config",
     "--watermark-config",
 )
-# Flags of their own, which only look like the start of one of those.
+# Flags that hold no secret, although each is a prefix of a secret flag's name.
 _OTHER_FLAGS = ("--ssl-keyfile", "--hicache-storage-backend")
 
 
 def _is_secret(name: str) -> bool:
     if not name.startswith("--") or name in _OTHER_FLAGS:
         return False
-    # SGLang takes any unambiguous start of a flag's name.
+    # SGLang takes any unambiguous prefix of a flag's name.
     shortened = len(name) > 3 and any(flag.startswith(name) for flag in _SECRET_FLAGS)
     return shortened or bool(_SECRET.search(name))
 

@@ -11,10 +11,11 @@ from typing import Any
 from sgl_eagle.common.errors import SglEagleError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# A repository often holds its weights again in other formats, at several times the size.
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+# A repository often holds its weights in several formats. Only the first one found is fetched.
 _WEIGHT_FORMATS = ["*.safetensors", "*.bin", "*.pt"]
 _OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "training_args.bin"]
+DOWNLOAD_AGAIN = "Download or copy it again."
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,14 @@ def read_config(folder: Path, *, outer: bool = False) -> dict[str, Any]:
         raise SglEagleError(f"cannot read {path}: {error}. It must hold one JSON object.") from None
 
 
+def damaged(file: Path, cause: object) -> SglEagleError:
+    return SglEagleError(f"{file} is damaged: {cause}. {DOWNLOAD_AGAIN}")
+
+
 def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and each tensor's entry."""
+    """The byte at which the data start, and each tensor's dtype, shape and data offsets."""
+    # No library does this: safetensors hides the offsets, which are the only way to map bf16
+    # without torch, and huggingface_hub's parser misses a truncated file and caps the header.
     try:
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
@@ -109,7 +116,7 @@ def safetensors_header(file: Path) -> tuple[int, dict[str, Any]]:
         fields = ("dtype", "shape", "data_offsets")
         return 8 + length, {name: {key: e[key] for key in fields} for name, e in header.items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SglEagleError(f"{file} is damaged: {error}. Download or copy it again.") from None
+        raise damaged(file, error) from None
 
 
 def tensor_shapes(file: Path) -> dict[str, list[int]]:

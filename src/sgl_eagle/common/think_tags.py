@@ -1,11 +1,11 @@
-"""The marks that models put around their thinking, and the parsers that read them."""
+"""The tags that models put around their reasoning, and the parsers that read them."""
 
 import re
 from typing import NamedTuple
 
 OPEN, CLOSE = "<think>", "</think>"
 
-# SGLang's parsers that are one think block and then the answer. Ours does their splitting.
+# SGLang's reasoning parsers for one think block and then the answer. sgl-eagle splits for these.
 THINK_PARSERS = frozenset(
     {"deepseek-r1", "deepseek-v3", "glm45", "kimi_k2", "minimax", "qwen3", "qwen3-thinking"}
 )
@@ -34,7 +34,7 @@ FORMAT_OF = {tag: each for each in FORMATS for tag in (each.opening, each.closin
 
 
 class Marks:
-    """Finds any of some strings in text that arrives in pieces."""
+    """Finds any of several strings in streamed text, where a chunk may end inside one."""
 
     def __init__(self, *marks: str) -> None:
         self.search = re.compile("|".join(map(re.escape, marks))).search
@@ -43,7 +43,7 @@ class Marks:
         self._longest = max(map(len, marks))
 
     def settled(self, text: str) -> int:
-        """The length of the text, less an end that the next piece could complete to a mark."""
+        """The length of the text, less a suffix that the next chunk could complete to a mark."""
         match = self._unfinished(text, max(len(text) - self._longest, 0))
         return match.start() if match else len(text)
 

@@ -1,4 +1,4 @@
-"""The processes of one training run. Without torchrun there is one, and nothing is sent."""
+"""Data-parallel ranks and their collectives. Without torchrun there is one, and nothing is sent."""
 
 import contextlib
 import os
@@ -18,32 +18,32 @@ Result = TypeVar("Result")
 class Ranks:
     device: torch.device
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
 
-    def share(self, items: Sequence[Result]) -> Sequence[Result]:
-        return items[self.rank :: self.count]
+    def shard(self, items: Sequence[Result]) -> Sequence[Result]:
+        return items[self.rank :: self.world_size]
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
-        if self.count > 1:
+    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
+        if self.world_size > 1:
             for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 
-    def greatest(self, *values: float) -> list[float]:
-        if self.count == 1:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+    def all_reduce_max(self, value: float) -> float:
+        if self.world_size == 1:
+            return value
+        tensor = torch.tensor([value], dtype=torch.float64, device=self.device)
         distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
-        return tensor.tolist()
+        return tensor.item()
 
-    def gather(self, value: Result) -> list[Result]:
-        values = [value] * self.count
-        if self.count > 1:
+    def all_gather(self, value: Result) -> list[Result]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def on_first(self, action: Callable[[], Result]) -> Result:
-        """Only the first rank touches the output. Every rank gets the result, or fails with it."""
-        if self.count == 1:
+    def on_rank_zero(self, action: Callable[[], Result]) -> Result:
+        """Run `action` on rank 0 alone, and broadcast its result or its failure."""
+        if self.world_size == 1:
             return action()
         outcome: list[Any] = [None, 0]
         if self.rank == 0:
@@ -54,7 +54,7 @@ class Ranks:
                 raise
         distributed.broadcast_object_list(outcome)
         if outcome[1]:
-            # torchrun ends every rank when one exits, so the first must leave, and speak, first.
+            # torchrun kills all ranks when one exits, so wait for rank 0 to report and exit.
             with contextlib.suppress(RuntimeError):
                 distributed.barrier()
             raise ReportedError(outcome[1])
@@ -74,7 +74,7 @@ def local_device() -> torch.device:
 
 
 @contextlib.contextmanager
-def join_ranks() -> Iterator[Ranks]:
+def process_group() -> Iterator[Ranks]:
     device = local_device()
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks(device)

@@ -3,7 +3,6 @@
 It is a drafter that can be served or evaluated, and `optimizer.pt`, which alone resumes the run.
 """
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import torch
 
 from sgl_eagle.common.errors import SglEagleError
-from sgl_eagle.common.formats import check_version, stamp
-from sgl_eagle.train.settings import flag_name
+from sgl_eagle.common.formats import check_version, publish, stamp
+from sgl_eagle.common.settings import flag_name
 
 FORMAT = "sgl-eagle-training"
 VERSION = 1
@@ -58,7 +57,7 @@ def read_state(out: Path, run: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def write_state(out: Path, run: dict[str, Any], state: dict[str, Any]) -> None:
-    """The old state stays until the new one is on disk."""
+    """Replace the saved state atomically. `run` is what a resumed run must repeat."""
     partial = out / FOLDER / _PARTIAL
     partial.parent.mkdir(exist_ok=True)
     with partial.open("wb") as file:
@@ -66,9 +65,7 @@ def write_state(out: Path, run: dict[str, Any], state: dict[str, Any]) -> None:
             torch.save(stamp(FORMAT, VERSION, {"run": run, **state}), file)
         except RuntimeError as error:  # torch's wrapper for a full disk.
             raise OSError(str(error.__context__ or error)) from None
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(out / FOLDER / STATE)
+    publish(partial, out / FOLDER / STATE)
 
 
 def remove_state(out: Path) -> None:

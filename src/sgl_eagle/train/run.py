@@ -10,48 +10,48 @@ from typing import Any
 
 import torch
 
+from sgl_eagle.checkpoint.target_weights import target_tensor
 from sgl_eagle.checkpoint.vocabulary import HEAD
-from sgl_eagle.checkpoint.writer import target_tensor
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.formats import exclusive
 from sgl_eagle.common.models import read_config
 from sgl_eagle.train import resume
 from sgl_eagle.train.data import batches
-from sgl_eagle.train.data.dataset import Dataset, read_sources
-from sgl_eagle.train.distributed import Ranks, join_ranks
-from sgl_eagle.train.evaluate import fetch_drafter, fetch_target
+from sgl_eagle.train.data.dataset import Dataset, read_folders
+from sgl_eagle.train.distributed import Ranks, process_group
+from sgl_eagle.train.inputs import fetch_drafter, fetch_target
 from sgl_eagle.train.model.copy_heads import add_copy_heads
-from sgl_eagle.train.model.draft_model import DraftModel, arithmetic, new_drafter
+from sgl_eagle.train.model.draft_model import DraftModel, new_drafter
 from sgl_eagle.train.settings import DEFAULT_VOCABULARY, TrainSettings
 from sgl_eagle.train.trainer import Trainer
 
-# These may change when a run is resumed, as may the number of ranks.
-_FREE = ("checkpoint_minutes", "accumulate")
-# The tokens that copy heads are fitted to.
-_FITTED_BATCH, _FITTED_BATCHES = 4096, 32
+# The settings that may change when a run is resumed, as may the number of ranks.
+_FREE_ON_RESUME = ("checkpoint_minutes", "accumulate")
+# The calibration set of the copy heads: tokens per batch, and batches.
+_CALIBRATION_TOKENS, _CALIBRATION_BATCHES = 4096, 32
 
 
 @dataclass(frozen=True)
-class _Job:
+class TrainJob:
     states: Sequence[Path]
-    mix: Sequence[float]
+    mix: Sequence[float]  # passes per epoch over each of `states`
     out: Path
     settings: TrainSettings
     target: str | None
-    init: str | None
-    convention: str | None
+    init: str | None  # the drafter to fine-tune
+    convention: str | None  # whether the layer ids of `init` name inputs or outputs
 
 
 def _reuse_freed_memory() -> None:
-    """glibc maps each large tensor afresh, and the page faults are a fifth of a step on a CPU."""
-    trim_threshold, mmap_max = -1, -4
+    """Stop glibc from mmapping each large tensor: the page faults are a fifth of a CPU's step."""
+    trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_max, 0)
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> DraftModel:
+def _initial_drafter(job: TrainJob, target: Path, data: Dataset, notes: list[str]) -> DraftModel:
     settings, layers = job.settings, data.sources[0].layers
 
     def vocabulary() -> torch.Tensor:
@@ -69,13 +69,13 @@ def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> 
                 f"{job.init} has a head of its own, with no rows for other tokens. "
                 "Drop --vocabulary."
             )
-        drafter.cut_head(head, vocabulary())
+        drafter.set_vocabulary(head, vocabulary())
     if drafter.network.window:
         drafter.network.window = None
         notes.append(
             f"{job.init} has a sliding window. The result learns to see the whole context."
         )
-    if extras := drafter.beyond_stock():
+    if extras := drafter.patched_only_settings():
         notes.append(
             f"like {job.init}, the result has {', '.join(extras)}, which stock SGLang ignores. "
             "Serve it with sgl-eagle."
@@ -84,7 +84,7 @@ def _first_drafter(job: _Job, target: Path, data: Dataset, notes: list[str]) -> 
 
 
 def _fingerprint(drafter: DraftModel, with_network: bool) -> str:
-    """Random weights are left out: a seed need not give the same ones on another machine."""
+    """A hash of the initial model. Random weights are left out, as they can differ by machine."""
     tensors = [drafter.token_ids, drafter.head[:64], drafter.embedding[:64]]
     tensors += drafter.network.parameters() if with_network else []
     digest = hashlib.sha256()
@@ -93,44 +93,43 @@ def _fingerprint(drafter: DraftModel, with_network: bool) -> str:
     return digest.hexdigest()[:16]
 
 
-def _train(job: _Job, ranks: Ranks) -> list[float]:
+def _train(job: TrainJob, ranks: Ranks) -> list[float]:
     settings, out = job.settings, job.out
-    sources = read_sources(job.states)
+    sources = read_folders(job.states)
     data = Dataset(sources, job.mix, settings.held_out, settings.max_length)
     target = fetch_target(job.target, sources)
-    notes = [f"{data.cut} samples are cut to --max-length"] if data.cut else []
-    drafter = _first_drafter(job, target, data, notes)
-    recipe = {**asdict(settings), "mix": list(job.mix)}
+    notes = [f"{data.truncated} samples are cut to --max-length"] if data.truncated else []
+    drafter = _initial_drafter(job, target, data, notes)
+    hyperparameters = {**asdict(settings), "mix": list(job.mix)}
     run = {
         "states": [source.fingerprint for source in sources],
-        **{name: value for name, value in recipe.items() if name not in _FREE},
+        **{name: value for name, value in hyperparameters.items() if name not in _FREE_ON_RESUME},
         "start": _fingerprint(drafter, with_network=job.init is not None),
     }
-    if any(other != run for other in ranks.gather(run)):
+    if any(other != run for other in ranks.all_gather(run)):
         raise SglEagleError("the ranks were given different data, models or flags")
-    state = ranks.on_first(lambda: resume.read_state(out, run))
+    state = ranks.on_rank_zero(lambda: resume.read_state(out, run))
 
-    drafter.to(ranks.device, arithmetic(ranks.device))
+    drafter.to(ranks.device)
     if settings.copy_heads:
-        groups = data.epoch(0, settings.seed, _FITTED_BATCH)[:_FITTED_BATCHES]
+        groups = data.epoch(0, settings.seed, _CALIBRATION_TOKENS)[:_CALIBRATION_BATCHES]
         sample = (batches.load(group, ranks.device) for group in groups)
         add_copy_heads(drafter, settings.copy_heads, sample, settings.seed)
     trainer = Trainer(drafter, target_tensor(target, HEAD), data, settings, ranks)
     if state:
-        trainer.restore(state)
-        notes.append(f"resuming after step {trainer.position.steps}")
-    elif ranks.count > 1:
-        trainer.restore(ranks.on_first(trainer.state))
+        trainer.load_state_dict(state)
+        notes.append(f"resuming after step {trainer.progress.steps}")
+    elif ranks.world_size > 1:  # Every rank starts from rank 0's weights.
+        trainer.load_state_dict(ranks.on_rank_zero(trainer.state_dict))
     del state
     for note in notes if ranks.rank == 0 else ():
         say(note)
 
     def record() -> dict[str, Any]:
-        at = trainer.position
-        return recipe | {
+        return hyperparameters | {
             "vocabulary": len(drafter.head),
             "init": job.init and Path(job.init).name,
-            "ranks": ranks.count,
+            "ranks": ranks.world_size,
             "trained_on": {
                 source.fingerprint: len(entries)
                 for source, entries in zip(sources, data.training, strict=True)
@@ -138,50 +137,39 @@ def _train(job: _Job, ranks: Ranks) -> list[float]:
             },
             "samples": sum(len(source.entries) for source in sources),
             "tokens": sum(entry.length for source in sources for entry in source.entries),
-            "steps": at.steps,
-            "tokens_seen": at.tokens,
-            "minutes": round(at.seconds / 60, 2),
+            "steps": trainer.progress.steps,
+            "tokens_seen": trainer.progress.tokens,
+            "minutes": round(trainer.progress.seconds / 60, 2),
         }
 
     def checkpoint() -> None:
-        resume.write_state(out, run, trainer.state())
+        resume.write_state(out, run, trainer.state_dict())
         drafter.write(out / resume.FOLDER, record())
 
     _reuse_freed_memory()
-    report_first = job.init is not None and trainer.position.steps == 0
-    acceptance = trainer.fit(lambda: ranks.on_first(checkpoint), report_first)
+    evaluate_first = job.init is not None and trainer.progress.steps == 0
+    acceptance = trainer.fit(lambda: ranks.on_rank_zero(checkpoint), evaluate_first)
     result = {
-        "held_out_acceptance": [round(share, 4) for share in acceptance.by_position],
+        "held_out_acceptance": [round(rate, 4) for rate in acceptance.by_position],
         "held_out_accept_length": round(acceptance.accept_length, 4),
     }
 
     def finish() -> None:
         # The state outlives the writing of the drafter, so a kill in between loses nothing.
-        resume.write_state(out, run, trainer.state())
+        resume.write_state(out, run, trainer.state_dict())
         drafter.write(out, record() | result)
         resume.remove_state(out)
 
-    ranks.on_first(finish)
+    ranks.on_rank_zero(finish)
     return acceptance.by_position
 
 
-def train(
-    states: Path | Sequence[Path],
-    target: str | None,
-    out: Path,
-    settings: TrainSettings,
-    *,
-    mix: Sequence[float] | None = None,
-    init: str | None = None,
-    convention: str | None = None,
-) -> list[float]:
-    """Write a drafter to `out`, or resume one. `convention` is for the layer ids of `init`.
+def train(job: TrainJob) -> list[float]:
+    """Write a drafter to `job.out`, or resume one.
 
-    Returns its held-out acceptance by draft position, and on any rank but the first, nothing.
+    Returns its held-out acceptance rate by draft position on rank 0, and [] on the other ranks.
     """
-    folders = [states] if isinstance(states, Path) else states
-    job = _Job(folders, mix or [1.0] * len(folders), out, settings, target, init, convention)
-    with join_ranks() as ranks, contextlib.ExitStack() as stack:
-        ranks.on_first(lambda: stack.enter_context(exclusive(out)))
+    with process_group() as ranks, contextlib.ExitStack() as stack:
+        ranks.on_rank_zero(lambda: stack.enter_context(exclusive(job.out)))
         acceptance = _train(job, ranks)
     return acceptance if ranks.rank == 0 else []

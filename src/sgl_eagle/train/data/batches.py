@@ -1,8 +1,7 @@
 """Batches of samples, read from the shards as they are needed."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,18 +12,18 @@ from sgl_eagle.train.data.draft_mask import DraftMask
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples end to end, with no padding: one row per token."""
+    """Packed samples: end to end with no padding, one row per token."""
 
     entries: Sequence[Entry]
-    tokens: Tensor
-    layers: Tensor
-    final: Tensor
+    tokens: Tensor  # [rows]
+    layers: Tensor  # [rows, layers * hidden]: the target's auxiliary hidden states
+    final: Tensor  # [rows, hidden]: the input of the target's LM head
 
     def drafts(self) -> DraftMask:
-        """A draft after each token of each response. The prompt's last row reads the first."""
+        """A draft after each response token. The first begins at the prompt's last row."""
         lengths = [entry.length for entry in self.entries]
-        firsts = [entry.prompt_length - 1 for entry in self.entries]
-        return DraftMask(lengths, firsts, self.tokens.device)
+        first_rows = [entry.prompt_length - 1 for entry in self.entries]
+        return DraftMask(lengths, first_rows, self.tokens.device)
 
 
 def pack(entries: Sequence[Entry], tokens: int) -> list[list[Entry]]:
@@ -40,10 +39,6 @@ def pack(entries: Sequence[Entry], tokens: int) -> list[list[Entry]]:
     return batches
 
 
-def group(entries: Sequence[Entry], tokens: int, shuffle: random.Random) -> list[list[Entry]]:
-    return pack(shuffle.sample(entries, len(entries)), tokens)
-
-
 def load(entries: Sequence[Entry], device: torch.device) -> Batch:
     def joined(name: str) -> Tensor:
         return torch.cat([entry.read(name) for entry in entries]).to(device)
@@ -51,13 +46,28 @@ def load(entries: Sequence[Entry], device: torch.device) -> Batch:
     return Batch(entries, joined("tokens").long(), joined("layers"), joined("final"))
 
 
-def token_uses(entries: Sequence[Entry], vocabulary: int) -> Tensor:
+def with_noise(batch: Batch, level: float, seed: int) -> Batch:
+    """Add uniform noise, with a standard deviation of `level` times each state's median magnitude.
+
+    A few outlier channels are hundreds of times as large as the rest, and would dominate a mean.
+    """
+    if not level:
+        return batch
+    layers, device = batch.layers.unflatten(1, (-1, batch.final.shape[1])), batch.layers.device
+    median = layers[..., :: max(1, layers.shape[-1] // 32)].abs().float().median(-1, True).values
+    generator = torch.Generator(device).manual_seed(seed)
+    noise = torch.empty(layers.shape, device=device).uniform_(-1, 1, generator=generator)
+    noisy = noise.mul_(3**0.5 * level * median).add_(layers)
+    return replace(batch, layers=noisy.flatten(1))
+
+
+def token_counts(entries: Sequence[Entry], vocabulary: int) -> Tensor:
     """How often each token occurs in the responses."""
-    uses = torch.zeros(vocabulary, dtype=torch.long)
+    counts = torch.zeros(vocabulary, dtype=torch.long)
     for entry in entries:
         response = entry.read("tokens")[entry.prompt_length :].long()
-        uses.index_add_(0, response, torch.ones_like(response))
-    return uses
+        counts.index_add_(0, response, torch.ones_like(response))
+    return counts
 
 
 def frequent_tokens(entries: Sequence[Entry], vocabulary: int, count: int) -> Tensor:
@@ -65,5 +75,5 @@ def frequent_tokens(entries: Sequence[Entry], vocabulary: int, count: int) -> Te
 
     Among equally rare tokens the lower id wins: a tokenizer numbers its merges by frequency.
     """
-    uses = token_uses(entries, vocabulary)
-    return uses.argsort(descending=True, stable=True)[:count].sort().values
+    counts = token_counts(entries, vocabulary)
+    return counts.argsort(descending=True, stable=True)[:count].sort().values

@@ -3,11 +3,10 @@
 Only an index of the samples is kept in memory.
 """
 
-import dataclasses
 import hashlib
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +18,16 @@ from sgl_eagle.train.data import batches
 
 @dataclass(frozen=True)
 class StatesFolder:
-    """One folder."""
+    """The index of one folder that `drafter extract` wrote."""
 
     folder: Path
     model: str
     layers: list[int]
     entries: list[Entry]
-    # For each entry, a number in [0, 1) that depends on its prompt alone.
-    lots: list[float]
+    # For each entry, its prompt's hash as a number in [0, 1), which decides the held-out split.
+    prompt_hashes: list[float]
     highest_token: int
-    fingerprint: str
+    fingerprint: str  # a hash of all its tokens, which checkpoints and drafters store
 
     def check_target(self, target: dict[str, Any], name: Path) -> None:
         width, size = self.entries[0].read("final").shape[1], target["vocab_size"]
@@ -44,7 +43,7 @@ class StatesFolder:
             )
 
 
-def _read_source(folder: Path) -> StatesFolder:
+def _read_folder(folder: Path) -> StatesFolder:
     manifest, entries = read_manifest(folder), read_entries(folder)
     model, layers = manifest.get("model"), manifest.get("layers")
     if not (isinstance(model, str) and isinstance(layers, list) and {*map(type, layers)} == {int}):
@@ -57,20 +56,20 @@ def _read_source(folder: Path) -> StatesFolder:
             f"{folder} holds {widths[0] // widths[1]} layers, but its manifest names {layers}"
         )
     entries.sort(key=lambda entry: entry.id)
-    whole, lots, highest = hashlib.sha256(), [], 0
+    digest, hashes, highest = hashlib.sha256(), [], 0
     for entry in entries:
         tokens = entry.read("tokens").long().numpy()
         prompt = hashlib.sha256(tokens[: entry.prompt_length].tobytes()).digest()
-        lots.append(int.from_bytes(prompt[:6]) / 2**48)
-        whole.update(prompt + tokens.tobytes())
+        hashes.append(int.from_bytes(prompt[:6]) / 2**48)
+        digest.update(prompt + tokens.tobytes())
         highest = max(highest, int(tokens.max()))
-    return StatesFolder(folder, model, layers, entries, lots, highest, whole.hexdigest()[:16])
+    return StatesFolder(folder, model, layers, entries, hashes, highest, digest.hexdigest()[:16])
 
 
-def read_sources(folders: Sequence[Path]) -> list[StatesFolder]:
+def read_folders(folders: Sequence[Path]) -> list[StatesFolder]:
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UsageError("a folder of states is named twice")
-    first, *others = sources = [_read_source(folder) for folder in folders]
+    first, *others = sources = [_read_folder(folder) for folder in folders]
     for other in others:
         if other.layers != first.layers:
             raise SglEagleError(
@@ -93,32 +92,38 @@ class Dataset:
     """
 
     def __init__(
-        self, sources: Sequence[StatesFolder], mix: Sequence[float], share: float, longest: int
+        self,
+        sources: Sequence[StatesFolder],
+        mix: Sequence[float],
+        held_out_fraction: float,
+        max_length: int,
     ) -> None:
         self.sources, self.mix = sources, mix
-        lots = {lot for source in sources for lot in source.lots}
-        held = {lot for lot in lots if lot < share}
-        held.update(*(s.lots for s, passes in zip(sources, mix, strict=True) if not passes))
-        held = held or {min(lots)}
+        hashes = {key for source in sources for key in source.prompt_hashes}
+        held = {key for key in hashes if key < held_out_fraction}
+        for source, passes in zip(sources, mix, strict=True):
+            if not passes:
+                held.update(source.prompt_hashes)
+        held = held or {min(hashes)}
         self.training: list[list[Entry]] = []
         self.held_out: list[list[Entry]] = []
         for source in sources:
             pairs = [
-                (dataclasses.replace(e, length=longest) if e.length > longest else e, lot in held)
-                for e, lot in zip(source.entries, source.lots, strict=True)
-                if e.prompt_length < longest
+                (replace(e, length=max_length) if e.length > max_length else e, key in held)
+                for e, key in zip(source.entries, source.prompt_hashes, strict=True)
+                if e.prompt_length < max_length
             ]
-            if len(lots) == 1:
+            if len(hashes) == 1:  # With a single prompt, its first sample is held out.
                 pairs = [(entry, n == 0) for n, (entry, _) in enumerate(pairs)]
             self.training.append([entry for entry, is_held in pairs if not is_held])
             self.held_out.append([entry for entry, is_held in pairs if is_held])
-        self.cut = sum(entry.length > longest for source in sources for entry in source.entries)
+        self.truncated = sum(e.length > max_length for source in sources for e in source.entries)
         counts = [sum(map(len, side)) for side in (self.training, self.held_out)]
         if not all(counts):
+            fix = "Raise --max-length" if self.truncated else "Add samples, or change --held-out"
             raise SglEagleError(
                 f"there are {counts[0]} samples to train on and {counts[1]} to hold out, and "
-                "training needs at least 1 of each. "
-                + ("Raise --max-length." if self.cut else "Add samples, or change --held-out.")
+                f"training needs at least 1 of each. {fix}."
             )
 
     @property
@@ -126,11 +131,11 @@ class Dataset:
         return [entry for entries in self.training for entry in entries]
 
     def epoch(self, number: int, seed: int, tokens: int) -> list[list[Entry]]:
-        """Its batches, which depend on the arguments alone."""
-        shuffle = random.Random(f"{seed} {number}")
+        """One epoch's batches. They depend on the arguments alone, so a run can be resumed."""
+        rng = random.Random(f"{seed} {number}")
         entries: list[Entry] = []
-        for own, passes in zip(self.training, self.mix, strict=True):
-            if own:
-                whole, rest = divmod(max(1, round(passes * len(own))), len(own))
-                entries += own * whole + shuffle.sample(own, rest)
-        return batches.group(entries, tokens, shuffle)
+        for samples, passes in zip(self.training, self.mix, strict=True):
+            if samples:
+                whole, rest = divmod(max(1, round(passes * len(samples))), len(samples))
+                entries += samples * whole + rng.sample(samples, rest)
+        return batches.pack(rng.sample(entries, len(entries)), tokens)
