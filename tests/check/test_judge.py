@@ -2,8 +2,9 @@
 
 import pytest
 
-from sgl_eagle.check.evidence import OUT_OF_TIME, DraftCounts, Evidence, Exchange, Reply, Served
+from sgl_eagle.check.evidence import Evidence, Exchange, ServedModel
 from sgl_eagle.check.judge import judge
+from sgl_eagle.client.replies import OUT_OF_TIME, DraftCounts, Reply
 
 BOTH = ("reasoning", "reasoning_content")
 OPEN = "<|im_assistant|>assistant<|im_middle|><think>"
@@ -17,7 +18,7 @@ def reply(content, reasoning="", finish="stop", fields=BOTH, ids=()):
 def verdict(*cases, model="m", engine="sglang", context=None, **facts):
     """A case is one reply that came both ways, or a streamed and a whole one."""
     exchanges = [Exchange("q", *(c if isinstance(c, tuple) else (c, c))) for c in cases]
-    report = judge(Evidence("url", Served(model, engine, context), exchanges, 100, **facts))
+    report = judge(Evidence("url", ServedModel(model, engine, context), exchanges, 100, **facts))
     assert all(report.checks[name].fix for name in report.failed)
     return report
 

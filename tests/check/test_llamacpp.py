@@ -48,15 +48,15 @@ def test_its_drafts_are_counted():
 
 
 def test_a_full_context_is_not_blamed_on_max_tokens():
-    finding = check({"content": "5"}, "length").checks["truncation"]
-    assert "256 tokens" in finding.detail
-    assert "the context length of the server" in finding.fix
+    verdict = check({"content": "5"}, "length").checks["truncation"]
+    assert "256 tokens" in verdict.detail
+    assert "the context length of the server" in verdict.fix
 
 
 def test_thinking_that_the_prompt_opened_is_found():
-    finding = check({"content": "Let me add"}, "length", "<think>").checks["reasoning"]
-    assert finding.status == "fail"
-    assert "--reasoning-format deepseek" in finding.fix
+    verdict = check({"content": "Let me add"}, "length", "<think>").checks["reasoning"]
+    assert verdict.status == "fail"
+    assert "--reasoning-format deepseek" in verdict.fix
 
 
 @pytest.mark.parametrize("message", [{"content": "<think>a</think>5"}, {"reasoning_content": "5"}])

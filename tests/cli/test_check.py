@@ -19,23 +19,23 @@ def health(capsys, url, *flags):
 def test_an_unreachable_server_fails_with_a_fix(capsys):
     with refusing() as url:
         assert main(["check", url]) == 1
-    finding, fix, verdict = capsys.readouterr().out.splitlines()
-    assert finding.startswith("FAIL  health") and "Cannot connect" in finding
+    verdict, fix, summary = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("FAIL  health") and "Cannot connect" in verdict
     assert "Fix: Check the address" in fix
-    assert verdict == f"{url} failed: health"
+    assert summary == f"{url} failed: health"
 
 
 def test_a_hanging_server_runs_into_the_time_limit(capsys):
     with answering() as url:
-        finding = health(capsys, url, "--timeout", "0.5")
-    assert finding["detail"] == f"{url}/v1/models gave no answer in 0.1 s"
-    assert "--timeout" in finding["fix"]
+        verdict = health(capsys, url, "--timeout", "0.5")
+    assert verdict["detail"] == f"{url}/v1/models gave no answer in 0.1 s"
+    assert "--timeout" in verdict["fix"]
 
 
 def test_a_server_that_lists_a_model_and_then_hangs_runs_into_it_too(capsys):
     with answering(http('{"data": [{"id": "m"}]}'), once=True) as url:
-        finding = health(capsys, url, "--timeout", "4")
-    assert finding["detail"].startswith(f"{url}/v1/chat/completions gave no token in")
+        verdict = health(capsys, url, "--timeout", "4")
+    assert verdict["detail"].startswith(f"{url}/v1/chat/completions gave no token in")
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,9 @@ def test_a_server_that_lists_a_model_and_then_hangs_runs_into_it_too(capsys):
 )
 def test_a_wrong_answer_is_named(capsys, data, detail, fix):
     with answering(data) as url:
-        finding = health(capsys, url)
-    assert detail in finding["detail"]
-    assert fix in finding["fix"]
+        verdict = health(capsys, url)
+    assert detail in verdict["detail"]
+    assert fix in verdict["fix"]
 
 
 def test_a_named_model_needs_no_list_of_models(capsys):

@@ -2,39 +2,19 @@
 
 import pytest
 
-from sgl_eagle.check.evidence import (
+from sgl_eagle.client.metrics import read_metrics
+from sgl_eagle.client.replies import (
     OUT_OF_TIME,
     DraftCounts,
     Reply,
-    Served,
-    read_metrics,
-    read_served,
+    read_meta_info,
     read_stream,
     read_whole,
 )
-from sgl_eagle.common.errors import UsageError
-
-BASE = {"id": "base", "owned_by": "vllm", "parent": None, "max_model_len": 4096}
-OTHER = {"id": "other", "owned_by": "a gateway"}
 
 
 def delta(finish=None, ids=None, **fields):
     return {"choices": [{"delta": fields, "finish_reason": finish, "token_ids": ids}]}
-
-
-def test_an_adapter_is_not_a_second_model():
-    adapter = {"id": "adapter", "parent": "base"}
-    assert read_served({"data": [adapter, BASE]}, None) == Served("base", "vllm", 4096)
-
-
-@pytest.mark.parametrize(("wanted", "cause"), [(None, "several models"), ("x", "no model x")])
-def test_the_model_is_never_guessed(wanted, cause):
-    with pytest.raises(UsageError, match=f"{cause}.*--model: base, other"):
-        read_served({"data": [BASE, OTHER]}, wanted)
-
-
-def test_a_named_model_is_picked():
-    assert read_served({"data": [BASE, OTHER]}, "other") == Served("other", None, None)
 
 
 def test_a_whole_reply_of_sglang():
@@ -49,6 +29,14 @@ def test_a_whole_reply_of_sglang():
     assert read_whole(body) == Reply(
         "a", {"reasoning_content": "r"}, "length", (1, 2, 3, 4), drafts
     )
+
+
+def test_meta_info_leaves_out_the_prefills_token_and_may_lack_rounds():
+    def counts(**meta):
+        return read_meta_info({"choices": [{"meta_info": meta}]})
+
+    assert counts(completion_tokens=9, spec_verify_ct=4) == DraftCounts(rounds=4, tokens=8)
+    assert counts(completion_tokens=9) == DraftCounts(rounds=0, tokens=8)
 
 
 def test_a_stream_of_vllm():
@@ -83,7 +71,7 @@ def test_the_counters_of_vllm_are_summed_over_engines_and_subtracted():
             lines.append(f"# TYPE {stem}_total counter")
             lines += [f'{stem}_total{{engine="{n}"}} {count * scale}.0' for n in (0, 1)]
             lines += [f"# TYPE {stem}_created gauge", f'{stem}_created{{engine="0"}} 1.7e+09']
-        return read_metrics("\n".join(lines), "vllm")
+        return read_metrics("\n".join(lines))
 
     assert metrics(5).plus(metrics(4), -1) == DraftCounts(
         rounds=20, tokens=50, proposed=60, accepted=30

@@ -17,8 +17,8 @@ from sgl_eagle.datagen.chat_template import Unusable
 from sgl_eagle.datagen.corpus import read_samples
 from sgl_eagle.datagen.generation_loop import DOUBTS_BEFORE_TRIAL
 from sgl_eagle.datagen.sets import IdSet, SeenPrompts
-from support import collecting
-from support.collecting import Scripted, collect
+from support import generation
+from support.generation import Scripted, collect
 from support.sockets import answering, http
 
 
@@ -27,7 +27,7 @@ def ids(out):
 
 
 def test_100_000_prompts_take_no_more_memory_than_10_000(tmp_path):
-    command = [sys.executable, "-P", collecting.__file__, tmp_path, "10000", "100000"]
+    command = [sys.executable, "-P", generation.__file__, tmp_path, "10000", "100000"]
     small, large = map(int, subprocess.check_output(command).split())
     print(f"peak: {small:,} and {large:,} bytes")
     assert large - small < 500_000  # A plain set of the finished ids would add 3 MB.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sgl_eagle.check.evidence import Reply
+from sgl_eagle.client.replies import Reply
 from sgl_eagle.datagen.chat_template import Template, Unusable, from_user
 from sgl_eagle.datagen.generation_client import read_answer
 from sgl_eagle.datagen.retokenize import Retokenizer, Usage

@@ -1,4 +1,4 @@
-"""Is a live server fit for use? `probe` asks it, `judge` weighs, and `report` shows the result."""
+"""Is a live server fit for use? `probe` asks it, `judge` gives verdicts, `report` prints them."""
 
 from sgl_eagle.check.judge import judge, judge_error
 from sgl_eagle.check.probe import ProbeSettings, probe

@@ -1,9 +1,10 @@
-"""From evidence to findings. Each check is a pure function, and each failure states its fix."""
+"""From evidence to verdicts. Each check is a pure function, and each failure states its fix."""
 
-from sgl_eagle.check.evidence import OUT_OF_TIME, REASONING_FIELDS, Evidence, Exchange, Reply
+from sgl_eagle.check.evidence import Evidence, Exchange
 from sgl_eagle.check.report import CheckReport, Verdict
 from sgl_eagle.check.tags import opens_thinking, parser_for, tags_in, unbalanced
 from sgl_eagle.client.http import RequestError
+from sgl_eagle.client.replies import OUT_OF_TIME, REASONING_FIELDS, Reply
 
 _SEE_LOG = "Read the server's log, and check again once it is ready."
 _FIX_STREAMING = (
@@ -47,7 +48,7 @@ def _quote(text: str, around: int = 0) -> str:
     return f"{'...' * (start > 0)}{text[start : start + 70]!r}{'...' * (len(text) > start + 70)}"
 
 
-def _share(some: list[Reply], evidence: Evidence) -> str:
+def _tally(some: list[Reply], evidence: Evidence) -> str:
     return f"{len(some)} of {len(evidence.replies)} replies"
 
 
@@ -59,9 +60,9 @@ def _names(fields: list[str]) -> str:
     return " and ".join(f"`{name}`" for name in fields) or "no field"
 
 
-def _set_parser(evidence: Evidence) -> str:
+def _parser_fix(evidence: Evidence) -> str:
     served = evidence.served
-    if served.engine == "llamacpp":  # It has no named parsers, and derives one from the template.
+    if served.engine == "llamacpp":  # llama.cpp derives its parser from the chat template.
         return "Restart the server with --jinja --reasoning-format deepseek."
     name = parser_for(served.model, evidence.rendered, served.engine)
     if name and name != evidence.parser:
@@ -77,7 +78,7 @@ def _health(evidence: Evidence) -> Verdict:
         return Verdict("fail", evidence.unhealthy, _SEE_LOG)
     replies = evidence.replies
     if odd := [r for r in replies if r.finish not in ("stop", "length", OUT_OF_TIME)]:
-        detail = f"{_share(odd, evidence)} ended with the finish reason {odd[0].finish!r}"
+        detail = f"{_tally(odd, evidence)} ended with the finish reason {odd[0].finish!r}"
         return Verdict("fail", detail, _SEE_LOG)
     return Verdict("ok", f"{evidence.served.model} gave {len(replies)} replies")
 
@@ -86,9 +87,9 @@ def _reasoning(evidence: Evidence) -> Verdict:
     replies, fields = evidence.replies, _fields(evidence)
     if mixed := [r for r in replies if tags_in(r.content) and not r.thoughts]:
         detail = (
-            f"thinking is in `content`, and no reasoning field is set, in {_share(mixed, evidence)}"
+            f"thinking is in `content`, and no reasoning field is set, in {_tally(mixed, evidence)}"
         )
-        return Verdict("fail", detail, _set_parser(evidence))
+        return Verdict("fail", detail, _parser_fix(evidence))
     if not fields:
         return _no_reasoning(evidence)
     if any(len(set(reply.thoughts.values())) > 1 for reply in replies):
@@ -103,7 +104,7 @@ def _reasoning(evidence: Evidence) -> Verdict:
 
 
 def _no_reasoning(evidence: Evidence) -> Verdict:
-    """No tag and no reasoning field. Only the prompt can show that the text is thinking."""
+    """With no think tag and no reasoning field, only the prompt can show that text is thinking."""
     written = [reply for reply in evidence.replies if not reply.blank]
     finished = any(reply.finished for reply in written)
     if written and opens_thinking(evidence.rendered):
@@ -114,7 +115,7 @@ def _no_reasoning(evidence: Evidence) -> Verdict:
             "thinking is in `content`: the prompt opens a think block, and no reasoning field is "
             f"set: {_quote(written[0].content)}"
         )
-        return Verdict("fail", detail, _set_parser(evidence))
+        return Verdict("fail", detail, _parser_fix(evidence))
     if not finished:
         return Verdict("skip", "none seen, but no reply got far enough to rule it out")
     return Verdict("ok", "none: the model does not think on these requests")
@@ -129,7 +130,7 @@ def _tags(evidence: Evidence) -> Verdict:
             # A reply that was cut off may have been about to close its block.
             kind = "unbalanced" if reply.finished and unbalanced(text) else "leaked"
             detail = f"{kind} {' '.join(tags)} in {where}: {_quote(text, text.find(tags[0]))}"
-            return Verdict("fail", detail, _set_parser(evidence))
+            return Verdict("fail", detail, _parser_fix(evidence))
     return Verdict("ok", "no think tag or channel token in any text")
 
 
@@ -140,13 +141,13 @@ def _answers(evidence: Evidence) -> Verdict:
     empty = [reply for reply in finished if not reply.content.strip()]
     if not empty:
         return Verdict("ok", "every finished reply has an answer")
-    detail = f"empty `content` in {_share(empty, evidence)}"
+    detail = f"empty `content` in {_tally(empty, evidence)}"
     swallowed = next((reply.reasoning for reply in empty if reply.thoughts), None)
     if swallowed is None:
         fix = "The model stops at once. Check its weights, chat template and stop tokens."
         return Verdict("fail", detail, fix)
     if opens_thinking(evidence.rendered):
-        fix = f"The parser never saw the think block end. {_set_parser(evidence)}"
+        fix = f"The parser never saw the think block end. {_parser_fix(evidence)}"
     elif evidence.served.engine == "llamacpp":
         fix = "If the model does not think, restart with --reasoning-format none."
     else:
@@ -172,7 +173,7 @@ def _truncation(evidence: Evidence) -> Verdict:
         context = evidence.served.context
         at_most = context is not None and evidence.max_tokens >= context // 2
         fix = f"Raise {'the context length of the server' if at_most else '--max-tokens'}."
-    detail = f"{_share(cut, evidence)} were cut off by {limit}"
+    detail = f"{_tally(cut, evidence)} were cut off by {limit}"
     if thinking := sum(bool(reply.thoughts) and not reply.content.strip() for reply in cut):
         detail += f", {thinking} of them while thinking"
     if any(reply.finished for reply in evidence.replies):
@@ -216,7 +217,7 @@ def _comparable(exchanges: list[Exchange]) -> list[tuple[Reply, Reply]]:
 
 
 def _streaming(evidence: Evidence) -> Verdict:
-    """A GPU rounds differently by batch, so different text alone is no fault."""
+    """GPU kernels are not batch-invariant, so different text alone is no fault."""
     pairs = _comparable(evidence.exchanges)
     if not pairs:
         return Verdict("skip", "no prompt got text both ways")
@@ -250,7 +251,7 @@ def _speculation(evidence: Evidence) -> Verdict:
     if length is None:
         return Verdict("skip", "the server reported no drafts for these requests")
     detail = f"accept length {length:.2f} over {drafts.rounds} rounds"
-    # Rounds that were not drafted lower the length too, so it cannot blame the drafter alone.
+    # Undrafted rounds lower the accept length too, so only the acceptance rate blames the drafter.
     if length < 1.1 and drafts.proposed >= 50 and drafts.accepted < 0.02 * drafts.proposed:
         detail += f": {drafts.accepted} of {drafts.proposed} drafts were accepted"
         return Verdict("warn", detail, "Use a drafter that was trained for this model, or none.")

@@ -1,4 +1,4 @@
-"""Ask a server a few short questions, streamed and whole, within one time limit.
+"""Ask a server a few short questions, streamed and whole (non-streamed), within one time limit.
 
 The streams go first, because a stream that is cut short still leaves evidence. They also show how
 long a whole reply the server can write in the time that is left.
@@ -11,24 +11,24 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sgl_eagle.check.evidence import (
+from sgl_eagle.check.evidence import Evidence, Exchange, ServedModel, choose_model
+from sgl_eagle.client.http import Client, RequestError, for_each
+from sgl_eagle.client.metrics import read_metrics
+from sgl_eagle.client.models import MODELS, read_models
+from sgl_eagle.client.replies import (
+    CHAT,
     OUT_OF_TIME,
+    SHAPE_ERRORS,
     DraftCounts,
-    Evidence,
-    Exchange,
     Reply,
-    Served,
-    read_metrics,
-    read_served,
+    expecting_openai_format,
     read_stream,
     read_whole,
 )
-from sgl_eagle.client.http import Client, RequestError, for_each
 
 T = TypeVar("T")
 
-CHAT = "/v1/chat/completions"
-# The last one makes a model think even if it skips thinking on easy questions.
+# The last prompt makes a model think even if it skips thinking on easy questions.
 PROMPTS = (
     "What is 2 + 3?",
     "What is the capital of France?",
@@ -42,7 +42,6 @@ EXTENSIONS: dict[str | None, dict[str, bool]] = {
     "sglang": {"return_output_ids_in_sglext": True, "return_spec_tokens_details": True},
     "vllm": {"return_token_ids": True},
 }
-_MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class _Probe:
             self._optional(self._parser()),
             self._optional(self._counters()),
         )
-        exchanges = await self._converse()
+        exchanges = await self._ask_prompts()
         drafts = functools.reduce(
             DraftCounts.plus, (each.whole.drafts for each in exchanges if each.whole), DraftCounts()
         )
@@ -97,32 +96,26 @@ class _Probe:
             drafts,
         )
 
-    def _read(self, route: str, read: Callable[..., T], body: Any, *more: Any) -> T:
-        try:
-            return read(body, *more)
-        except _MISSHAPEN as error:
-            where = self._client.url + route
-            message = f"{where} did not answer as the OpenAI API does ({error}): {body!r:.200}"
-            raise RequestError(message, 200) from None
-
-    def _silence(self, route: str, what: str, seconds: float) -> RequestError:
+    def _timed_out(self, route: str, what: str, seconds: float) -> RequestError:
         return RequestError(f"{self._client.url}{route} gave no {what} in {seconds:.1f} s")
 
-    async def _find_model(self) -> Served:
-        route, wanted = "/v1/models", self._settings.model
+    async def _find_model(self) -> ServedModel:
+        wanted = self._settings.model
         try:
             async with asyncio.timeout(self._lookup_seconds):
-                return self._read(route, read_served, await self._client.get(route), wanted)
+                listing = await self._client.get(MODELS)
         except TimeoutError:
-            raise self._silence(route, "answer", self._lookup_seconds) from None
+            raise self._timed_out(MODELS, "answer", self._lookup_seconds) from None
         except RequestError as error:
             if wanted and error.status == 404:  # Some gateways pass on nothing but chat.
-                return Served(wanted)
+                return ServedModel(wanted)
             raise
+        with expecting_openai_format(self._client.url + MODELS, listing):
+            return choose_model(read_models(listing), wanted)
 
     async def _optional(self, lookup: Awaitable[T]) -> T | None:
-        """None if the server does not offer it, as these routes are outside the OpenAI API."""
-        with contextlib.suppress(RequestError, TimeoutError, *_MISSHAPEN):
+        """The result of a lookup outside the OpenAI API, or None if the server lacks that route."""
+        with contextlib.suppress(RequestError, TimeoutError, *SHAPE_ERRORS):
             async with asyncio.timeout_at(min(self._now() + self._lookup_seconds, self._end)):
                 return await lookup
         return None
@@ -137,13 +130,13 @@ class _Probe:
 
     async def _render(self) -> str | None:
         chat = self._chat(self._settings.prompts[0])
-        if self._served.engine == "llamacpp":  # Its /tokenize takes no messages.
+        if self._served.engine == "llamacpp":  # llama.cpp's /tokenize takes no messages.
             reply = await self._client.post("/apply-template", chat)
         else:
             tokens = (await self._client.post("/tokenize", chat))["tokens"]
             body = {"model": self._served.model, "tokens": tokens, "skip_special_tokens": False}
             reply = await self._client.post("/detokenize", body)
-        text = reply.get("text") or reply["prompt"]  # SGLang's name, or the others'
+        text = reply.get("text") or reply["prompt"]  # SGLang says "text", and the others "prompt".
         return text if isinstance(text, str) else None
 
     async def _parser(self) -> str | None:
@@ -153,9 +146,9 @@ class _Probe:
         return None if name in (None, "none") else str(name)
 
     async def _counters(self) -> DraftCounts | None:
-        if (engine := self._served.engine) not in ("vllm", "llamacpp"):
+        if self._served.engine not in ("vllm", "llamacpp"):
             return None
-        return read_metrics(await self._client.text("/metrics"), engine)
+        return read_metrics(await self._client.text("/metrics"))
 
     def _chat(self, prompt: str) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -170,11 +163,13 @@ class _Probe:
         sampling = {"temperature": 0, "max_tokens": max_tokens}
         return self._chat(prompt) | sampling | EXTENSIONS.get(self._served.engine, {})
 
-    async def _converse(self) -> list[Exchange]:
+    async def _ask_prompts(self) -> list[Exchange]:
         prompts = list(dict.fromkeys(self._settings.prompts))
         events: dict[str, list[Any]] = {prompt: [] for prompt in prompts}
         complete: set[str] = set()
+        streamed: dict[str, Reply] = {}
         whole: dict[str, Reply] = {}
+        url = self._client.url + CHAT
 
         async def stream(prompt: str) -> None:
             body = self._request(prompt, self._max_tokens) | {"stream": True}
@@ -188,18 +183,21 @@ class _Probe:
             if prompt not in complete:
                 budget = min(budget, max(len(events[prompt]), 1))
             body = await self._client.post(CHAT, self._request(prompt, budget))
-            whole[prompt] = self._read(CHAT, read_whole, body)
+            with expecting_openai_format(url, body):
+                whole[prompt] = read_whole(body)
 
-        seconds = await self._for_a_share(STREAM_SHARE, prompts, stream)
-        streamed = {p: self._read(CHAT, read_stream, events[p], p in complete) for p in prompts}
+        seconds = await self._within_share(STREAM_SHARE, prompts, stream)
+        for prompt in prompts:
+            with expecting_openai_format(url, events[prompt]):
+                streamed[prompt] = read_stream(events[prompt], prompt in complete)
         if all(reply.blank and reply.finish == OUT_OF_TIME for reply in streamed.values()):
-            raise self._silence(CHAT, "token", seconds)
-        seconds = await self._for_a_share(1, prompts, ask)
+            raise self._timed_out(CHAT, "token", seconds)
+        seconds = await self._within_share(1, prompts, ask)
         if not whole:
-            raise self._silence(CHAT, "whole reply", seconds)
+            raise self._timed_out(CHAT, "whole reply", seconds)
         return [Exchange(prompt, streamed[prompt], whole.get(prompt)) for prompt in prompts]
 
-    async def _for_a_share(
+    async def _within_share(
         self, share: float, prompts: list[str], work: Callable[[str], Awaitable[None]]
     ) -> float:
         """Work on all prompts at once for a share of the time left, and return that time."""

@@ -1,4 +1,4 @@
-"""The verdict on a server, and its two printed forms."""
+"""The summary on a server, and its two printed forms."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -23,17 +23,17 @@ class CheckReport:
 
     @property
     def failed(self) -> list[str]:
-        return [name for name, finding in self.checks.items() if finding.status == "fail"]
+        return [name for name, verdict in self.checks.items() if verdict.status == "fail"]
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": not self.failed, **asdict(self)}
 
     def as_text(self) -> str:
         lines = []
-        for name, finding in self.checks.items():
-            status = "FAIL" if finding.status == "fail" else finding.status
-            lines.append(f"{status:<5} {name:<11} {finding.detail}")
-            if finding.fix:
-                lines.append(f"{'':<17} Fix: {finding.fix}")
-        verdict = f"failed: {', '.join(self.failed)}" if self.failed else "passed"
-        return "\n".join([*lines, f"{self.url} {verdict}"])
+        for name, verdict in self.checks.items():
+            status = "FAIL" if verdict.status == "fail" else verdict.status
+            lines.append(f"{status:<5} {name:<11} {verdict.detail}")
+            if verdict.fix:
+                lines.append(f"{'':<17} Fix: {verdict.fix}")
+        summary = f"failed: {', '.join(self.failed)}" if self.failed else "passed"
+        return "\n".join([*lines, f"{self.url} {summary}"])

@@ -1,4 +1,4 @@
-"""The marks that thinking leaves in text, and the parser that would have removed them."""
+"""Think tags left in a reply, and the reasoning parser that would have removed them."""
 
 import re
 

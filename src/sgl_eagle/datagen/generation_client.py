@@ -8,10 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sgl_eagle.check.evidence import Reply, read_whole
-from sgl_eagle.check.probe import CHAT
 from sgl_eagle.client.http import Client, RequestError, retrying
 from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.client.replies import CHAT, Reply, expecting_openai_format, read_whole
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.think_tags import ANY_TAG
@@ -86,13 +85,10 @@ class GenerationClient:
 
         async def attempt() -> T:
             answer = await self._client.post(route, {"model": self._model, **body})
-            try:
+            with expecting_openai_format(where, answer):
                 if (finish := answer["choices"][0].get("finish_reason")) in _INTERRUPTED:
                     raise RequestError(f"{where} gave up on the reply: {finish}", 200)
                 return read(answer)
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
-                message = f"{where} did not answer as the OpenAI API does ({error})"
-                raise RequestError(f"{message}: {answer!r:.200}", 200) from None
 
         try:
             return await retrying(attempt, retries, self._note_retry)

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sgl_eagle.check.evidence import Reply
 from sgl_eagle.check.tags import tags_in
 from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.client.replies import Reply
 from sgl_eagle.datagen.chat_template import Frame, Template, Unusable
 
 # A model sometimes spells a word in other tokens than its tokenizer would.

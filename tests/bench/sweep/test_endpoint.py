@@ -8,9 +8,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from sgl_eagle.bench.report.notes import warnings
-from sgl_eagle.bench.sweep.counters import cell_drafts, prometheus_counters
+from sgl_eagle.bench.sweep.counters import cell_drafts
 from sgl_eagle.bench.sweep.endpoint import Endpoint
 from sgl_eagle.bench.sweep.results import CellDrafts
+from sgl_eagle.client.metrics import prometheus_counters
 
 
 @dataclass

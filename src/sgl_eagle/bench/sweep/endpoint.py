@@ -6,11 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sgl_eagle.bench.sweep.counters import prometheus_counters, sglang_counters
 from sgl_eagle.client.http import Client, RequestError
+from sgl_eagle.client.metrics import prometheus_counters, sglang_counters
+from sgl_eagle.client.models import MODELS, read_models
+from sgl_eagle.client.replies import SHAPE_ERRORS
 from sgl_eagle.common.errors import SglEagleError
 
-# What a report needs of /server_info. The rest has paths and keys.
+# What a report needs of /server_info. Its other fields hold paths and keys, so they are not stored.
 _SGLANG_FACTS = (
     "version",
     "device",
@@ -45,7 +47,7 @@ async def _erasing_empties_cache(client: Client, slots: int) -> bool:
     try:
         await _erase_slots(client, slots)
         await cached_tokens("one")
-        await cached_tokens("two")  # This moves the first prompt to the second cache.
+        await cached_tokens("two")  # This request moves the first prompt to the second cache.
         await _erase_slots(client, slots)
         return await cached_tokens("one") == 0
     except (RequestError, KeyError, TypeError):
@@ -74,18 +76,18 @@ class Endpoint:
     @classmethod
     async def connect(cls, url: str, api_key: str | None, model: str | None = None) -> Self:
         async with Client(url, api_key, _CONTROL_SECONDS) as client:
-            listing = await client.get("/v1/models")
+            listing = await client.get(MODELS)
             try:
-                cards = {card["id"]: card for card in listing["data"]}
-                model = model or next(iter(cards))
-            except (KeyError, TypeError, StopIteration):
-                raise SglEagleError(f"{url}/v1/models lists no model") from None
+                cards = read_models(listing)
+            except SHAPE_ERRORS:
+                raise SglEagleError(f"{url}{MODELS} lists no model") from None
+            model = model or next(iter(cards))
             if model not in cards:
                 raise SglEagleError(f"{url} serves {', '.join(cards)}, not {model}")
-            facts = {"engine": cards[model].get("owned_by"), "model": model}
+            facts = {"engine": cards[model].owner, "model": model}
             if facts["engine"] == "sglang":
                 info = await client.get("/server_info")
-                # A server that switches depth reports its current one.
+                # An adaptive server reports its current depth, which is no fixed fact.
                 moving = ["speculative_num_steps"] if info.get("speculative_adaptive") else []
                 facts |= {name: info.get(name) for name in _SGLANG_FACTS if name not in moving}
                 limit = "effective_max_running_requests_per_dp"
@@ -125,7 +127,7 @@ class Endpoint:
                     await client.text("/flush_cache?timeout=60", {})
                     return fields | {"return_spec_tokens_details": True}
                 except RequestError as error:
-                    if error.status not in (401, 403):  # It can need the administrator's key.
+                    if error.status not in (401, 403):  # A flush can need the admin API key.
                         raise
             fields["return_spec_tokens_details"] = True
         # vLLM flushes only in its development mode. A new salt hides what is cached just as well.
@@ -139,7 +141,7 @@ class Endpoint:
         return fields
 
     async def counters(self) -> Counter:
-        """Its running totals of speculation. Raises if the server is gone."""
+        """The server's running totals of speculation. Raises if the server is gone."""
         async with self.client() as client:
             if self.engine == "sglang":
                 return sglang_counters(await client.get("/server_info"))
@@ -147,7 +149,7 @@ class Endpoint:
                 await client.text("/health")
                 with contextlib.suppress(RequestError):
                     return prometheus_counters(await client.text("/metrics"))
-            await client.get("/v1/models")
+            await client.get(MODELS)
         return Counter()
 
     async def characters_per_token(self, text: str) -> float:
@@ -161,4 +163,4 @@ class Endpoint:
                 )
                 return round(len(text) / reply["count"], 3)
             except (RequestError, KeyError, TypeError, ZeroDivisionError):
-                return 4.0  # The report gives the prompts' real lengths.
+                return 4.0  # A guess will do: the report gives the prompts' real lengths.

@@ -1,4 +1,4 @@
-"""One cell: a fixed number of users, each of whom sends a request as soon as the last one ends."""
+"""One cell under closed-loop load: each user sends a request as soon as their last one ends."""
 
 import time
 from collections import Counter
@@ -12,6 +12,7 @@ from sgl_eagle.bench.sweep.results import Cell
 from sgl_eagle.bench.sweep.schedule import Block
 from sgl_eagle.bench.sweep.workload import digest
 from sgl_eagle.client.http import Client, RequestError, for_each
+from sgl_eagle.client.replies import CHAT
 from sgl_eagle.common.masking import HIDDEN
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -26,7 +27,9 @@ class ServerLostError(RequestError):
 
 
 @dataclass
-class _Stream:
+class _TimedReply:
+    """The times are in seconds since the request was sent."""
+
     first_token: float = 0
     last_token: float = 0
     tokens: int = 0
@@ -36,11 +39,11 @@ class _Stream:
     error: str | None = None
 
 
-async def _ask(client: Client, body: dict[str, Any]) -> _Stream:
-    reply = _Stream()
+async def _ask(client: Client, body: dict[str, Any]) -> _TimedReply:
+    reply = _TimedReply()
     content, reasoning, finish, usage = "", "", None, None
     start = time.perf_counter()
-    async for event in client.stream("/v1/chat/completions", body):
+    async for event in client.stream(CHAT, body):
         now = time.perf_counter() - start
         for choice in event.get("choices") or []:
             delta = choice.get("delta") or {}
@@ -65,6 +68,7 @@ async def _ask(client: Client, body: dict[str, Any]) -> _Stream:
 
 
 def _describe(error: Exception, endpoint: Endpoint) -> str:
+    """An error as results.json stores it: short, and without the address or the API key."""
     text = str(error).replace(endpoint.url, "")
     return (text.replace(endpoint.api_key, HIDDEN) if endpoint.api_key else text)[:300]
 
@@ -74,7 +78,7 @@ async def measure(
 ) -> Cell:
     fields = await endpoint.begin_cell() | _STREAM
     before = await endpoint.counters()
-    replies = [_Stream() for _ in bodies]
+    replies = [_TimedReply() for _ in bodies]
     started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     async with endpoint.client(timeout) as client:
 

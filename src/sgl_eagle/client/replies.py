@@ -1,0 +1,110 @@
+"""Chat completions of SGLang, vLLM and llama.cpp, streamed or not, read into plain records."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sgl_eagle.client.http import RequestError
+
+CHAT = "/v1/chat/completions"
+REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name and SGLang's
+OUT_OF_TIME = "time"  # The finish reason of a stream that we stopped reading.
+# What the readers in this package raise on JSON of an unexpected shape.
+SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    """Verify rounds, the tokens that they gave, and the draft tokens proposed and accepted.
+
+    `tokens` leaves out each reply's first, which comes from the prefill.
+    """
+
+    rounds: int = 0
+    tokens: int = 0
+    proposed: int = 0
+    accepted: int = 0
+
+    def plus(self, other: "DraftCounts", sign: int = 1) -> "DraftCounts":
+        return DraftCounts(
+            **{name: n + sign * getattr(other, name) for name, n in vars(self).items()}
+        )
+
+
+@dataclass(frozen=True)
+class Reply:
+    content: str = ""
+    thoughts: dict[str, str] = field(default_factory=dict)  # reasoning by field name, if not blank
+    finish: str = "stop"
+    token_ids: tuple[int, ...] = ()  # empty unless the server returns them
+    drafts: DraftCounts = DraftCounts()
+
+    @property
+    def reasoning(self) -> str:
+        return next(iter(self.thoughts.values()), "")
+
+    @property
+    def finished(self) -> bool:
+        return self.finish == "stop"
+
+    @property
+    def blank(self) -> bool:
+        return not (self.content.strip() or self.thoughts)
+
+
+@contextlib.contextmanager
+def expecting_openai_format(url: str, body: Any) -> Iterator[None]:
+    """Turns a failure to read `body` into a RequestError that quotes it."""
+    try:
+        yield
+    except SHAPE_ERRORS as error:
+        message = f"{url} did not answer as the OpenAI API does ({error}): {body!r:.200}"
+        raise RequestError(message, 200) from None
+
+
+def read_whole(body: Any) -> Reply:
+    return _read([body], [body["choices"][0]], "message", "stop")
+
+
+def read_stream(events: list[Any], complete: bool = True) -> Reply:
+    choices = [choice for event in events for choice in event.get("choices") or []]
+    return _read(events, choices, "delta", "stop" if complete else OUT_OF_TIME)
+
+
+def text_field(value: Any) -> str:
+    """A JSON field that must be a string or null, where null reads as empty."""
+    if not isinstance(value, str | None):
+        raise TypeError(f"{value!r:.60} is not text")
+    return value or ""
+
+
+def _read(bodies: list[Any], choices: list[Any], key: str, finish: str) -> Reply:
+    """`key` names each choice's message, and `finish` stands unless a choice gives a reason."""
+
+    def joined(name: str) -> str:
+        return "".join(text_field(choice[key].get(name)) for choice in choices)
+
+    # vLLM puts token ids in the choices, and SGLang in its `sglext` extension.
+    ids = [token for choice in choices for token in choice.get("token_ids") or []]
+    drafts = DraftCounts()
+    for body in bodies:
+        extension = body.get("sglext") or {}
+        ids += (extension.get("output_ids") or [[]])[0]
+        if (spec := extension.get("spec_tokens_details")) and body.get("usage"):
+            drafts = DraftCounts(
+                rounds=int(spec["spec_verify_ct"]),
+                tokens=int(body["usage"]["completion_tokens"]) - 1,
+                proposed=int(spec["spec_num_proposed_drafts"]),
+                accepted=int(spec["spec_num_correct_drafts"]),
+            )
+    for choice in choices:
+        finish = text_field(choice.get("finish_reason")) or finish
+    thoughts = {name: text for name in REASONING_FIELDS if (text := joined(name)).strip()}
+    return Reply(joined("content"), thoughts, finish, tuple(ids), drafts)
+
+
+def read_meta_info(body: Any) -> DraftCounts:
+    """The rounds and tokens of an SGLang chat completion that set `return_meta_info`."""
+    meta = body["choices"][0]["meta_info"]
+    return DraftCounts(rounds=meta.get("spec_verify_ct", 0), tokens=meta["completion_tokens"] - 1)
