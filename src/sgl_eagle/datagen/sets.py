@@ -1,10 +1,13 @@
-"""What a long run remembers about its samples, in next to no memory."""
+"""What a long run remembers of its samples: their ids, and hashes of their prompts."""
 
 import hashlib
 
 
 class IdSet:
-    """Sample ids, at a bit each. The bits come in pages, so a stray large id costs one page."""
+    """A bitmap of sample ids, as a plain set would grow by tens of bytes a sample.
+
+    The bitmap is paged, so a stray large id costs one page.
+    """
 
     _PAGE = 1 << 13
 
@@ -21,20 +24,14 @@ class IdSet:
 
 
 class SeenPrompts:
-    """A Bloom filter of 16 MB. After ten million prompts it takes 1 new one in 200 for old."""
-
-    _BITS = 1 << 27
-    _HASHES = 4
+    """The prompts so far, as 64-bit hashes, so that a repeated one can be dropped."""
 
     def __init__(self) -> None:
-        self._bits = bytearray(self._BITS // 8)
+        self._hashes: set[int] = set()
 
     def add(self, prompt_ids: list[int]) -> bool:
         """Whether the prompt is new."""
-        digest = hashlib.blake2b(repr(prompt_ids).encode(), digest_size=4 * self._HASHES).digest()
-        new = False
-        for word in memoryview(digest).cast("I"):
-            byte, bit = divmod(word % self._BITS, 8)
-            new |= not self._bits[byte] >> bit & 1
-            self._bits[byte] |= 1 << bit
+        key = int.from_bytes(hashlib.blake2b(repr(prompt_ids).encode(), digest_size=8).digest())
+        new = key not in self._hashes
+        self._hashes.add(key)
         return new
