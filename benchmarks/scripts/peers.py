@@ -112,9 +112,9 @@ def llama(users: int, context: int) -> PeerCommand:
     once(f"gguf-{LLAMA_RELEASE}", convert_model)
     flags = f"--alias {MODEL} --threads {len(CORES)} --parallel {users} --no-ui"
     flags += f" --ctx-size {users * context} --flash-attn on -lm none"
-    # With these two, the sweep can empty the prompt cache before each cell.
+    # With --cache-ram 0 and --slot-save-path, the sweep can empty the prompt cache for each cell.
     paths = ["--cache-ram", "0", "--slot-save-path", str(CACHE), "--model", str(GGUF)]
-    # Its fastest settings here: its default float16 cache, and weights on huge pages, as ours are.
+    # llama.cpp is fastest with its default fp16 KV cache, and weights on huge pages like ours.
     command = [str(LLAMA / "build" / "bin" / "llama-server"), *paths, *flags.split()]
     return PeerCommand(command, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
@@ -128,8 +128,8 @@ def vllm(users: int, context: int) -> PeerCommand:
     # A separate worker process would spin for a second after each cell, into the next server's.
     flags += " --disable-uvicorn-access-log --distributed-executor-backend uni"
     environment = {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Otherwise it overrides `uni`.
-        # With a worker process, the default keeps one core from the model.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Multiprocessing would override `uni`.
+        # By default, vLLM may reserve one core, which the model would then lack.
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
         "VLLM_CACHE_ROOT": str(CACHE / "vllm-cache"),
         "VLLM_NO_USAGE_STATS": "1",
@@ -238,7 +238,7 @@ def main() -> int:
         parser.error("--side-by-side does not apply, as all servers are up at once")
     check_folder(sweep.out)
     CACHE.mkdir(exist_ok=True)
-    # Room for a prompt, and for padding that comes out longer than its estimate.
+    # The context has room for a prompt, and for padding that comes out longer than its estimate.
     context = 512 * -(-(max(sweep.context) * 5 // 4 + sweep.max_tokens + 448) // 512)
     launches = {name: SERVERS[name](max(sweep.concurrency), context) for name in arguments.servers}
     ports = {name: port for port, name in enumerate(SERVERS, arguments.port)}

@@ -25,7 +25,7 @@ from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 
-TIGHT = (
+SMALL_POOL_FLAGS = (
     "--speculative-disable-batch-threshold=4 --page-size=4 --chunked-prefill-size=64 "
     "--max-total-tokens=400 --schedule-conservativeness=0.1 --log-level=warning"
 )
@@ -54,7 +54,7 @@ SAMPLINGS: dict[str, Body] = {
 
 def make_wave(rng: random.Random, first: int) -> list[tuple[str, Body]]:
     if first == 0:
-        kinds = ["long"] * 8  # More than the pool holds, so some are retracted.
+        kinds = ["long"] * 8  # These overflow the KV pool, so some are retracted.
     else:
         kinds = rng.choices(list(SAMPLINGS), k=rng.choice([1, 3, 6, 12, 24]))
     return [make_request(rng, kind, f"soak-{n}") for n, kind in enumerate(kinds, first)]
@@ -76,7 +76,7 @@ def make_request(rng: random.Random, kind: str, name: str) -> tuple[str, Body]:
     return kind, body
 
 
-async def answer(client: Client, body: Body) -> list[Body] | int:
+async def generate(client: Client, body: Body) -> list[Body] | int:
     """The replies, or the status of a refusal."""
     try:
         replies = await client.post("/generate", body)
@@ -85,7 +85,7 @@ async def answer(client: Client, body: Body) -> list[Body] | int:
     return replies if isinstance(replies, list) else [replies]
 
 
-async def break_off(client: Client, kind: str, body: Body) -> None:
+async def disconnect_or_abort(client: Client, kind: str, body: Body) -> None:
     with contextlib.suppress(RequestError):  # An abort ends the stream with an error.
         async with contextlib.aclosing(client.stream("/generate", body)) as events:  # type: ignore[type-var]
             await anext(events)
@@ -121,19 +121,23 @@ async def soak(url: str, plain_url: str, requests: int, processes: list[psutil.P
 
     async def send(delay: float, kind: str, body: Body) -> list[Body] | int | None:
         await asyncio.sleep(delay)
-        return await (break_off(client, kind, body) if "rid" in body else answer(client, body))
+        return await (
+            disconnect_or_abort(client, kind, body) if "rid" in body else generate(client, body)
+        )
 
     async with Client(url, timeout=600) as client, Client(plain_url, timeout=600) as plain:
         with progress("soak", requests, unit="request") as bar:
             while (done := outcomes.total()) < requests:
                 wave = make_wave(rng, done)[: requests - done]
                 ours = await asyncio.gather(*(send(rng.random() / 4, *each) for each in wave))
-                whole = [
+                completed = [
                     (*each, got) for each, got in zip(wave, ours, strict=True) if got is not None
                 ]
-                expected = await asyncio.gather(*(answer(plain, body) for _, body, _ in whole))
-                outcomes["broken_off"] += len(wave) - len(whole)
-                for (kind, body, got), wanted in zip(whole, expected, strict=True):
+                expected = await asyncio.gather(
+                    *(generate(plain, body) for _, body, _ in completed)
+                )
+                outcomes["broken_off"] += len(wave) - len(completed)
+                for (kind, body, got), wanted in zip(completed, expected, strict=True):
                     outcomes[outcome := verdict(kind, got, wanted)] += 1
                     if outcome in ("lost", "different"):
                         print(f"{outcome}: {body}\n  {got}\n  {wanted}", file=sys.stderr)
@@ -175,7 +179,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--requests", type=int, default=2000)
     arguments, flags = parser.parse_known_args()
-    with serve(*flags, *TIGHT.split()) as url:
+    with serve(*flags, *SMALL_POOL_FLAGS.split()) as url:
         processes = psutil.Process().children(recursive=True)
         with serve(*flags, "--speculation=off", "--log-level=warning") as plain_url:
             result = asyncio.run(soak(url, plain_url, arguments.requests, processes))

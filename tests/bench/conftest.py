@@ -4,7 +4,7 @@ import pytest
 
 from sgl_eagle.bench.sweep.arms import started_arms
 from sgl_eagle.bench.sweep.results import Cell, Results
-from sgl_eagle.bench.sweep.schedule import make_groups, shifts
+from sgl_eagle.bench.sweep.schedule import make_groups, server_groups
 
 
 @pytest.fixture
@@ -26,7 +26,9 @@ def sweep_of(version_1):
             groups=make_groups([arm.name for arm in settings["arms"]], side_by_side),
             interleaved=side_by_side > 1,
         )
-        blocks = [block for shift in shifts(results) for block in shift.blocks] if speed else []
+        blocks = (
+            [block for group in server_groups(results) for block in group.blocks] if speed else []
+        )
         for block in blocks:
             users = block.point.concurrency
             for arm in block.arms:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sgl_eagle.client.http import Client, RequestError, for_each, server_root
+from sgl_eagle.client.http import Client, RequestError, for_each, retrying, server_root
 from sgl_eagle.common.errors import UsageError
 from support.sockets import answering, http, refusing
 
@@ -118,3 +118,28 @@ def test_for_each_stops_at_the_first_failure():
     with pytest.raises(RequestError, match="broken"):
         asyncio.run(for_each(range(10), work, 2))
     assert started == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "waits"),
+    [
+        (http("", "503 Busy"), [1, 2, 4, 8, 16, 32, 60, 60]),
+        (http("", "429 Slow down\r\nRetry-After: 10"), [10, 10, 10, 10, 16, 32, 60, 60]),
+        (http("", "400 Bad"), []),
+    ],
+)
+def test_retries_back_off(monkeypatch, answer, waits):
+    slept, heard = [], []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    async def ask(url):
+        async with Client(url) as session:
+            await retrying(lambda: session.get("/"), 8, lambda _: None)
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    with answering(answer, heard) as url, pytest.raises(RequestError):
+        asyncio.run(ask(url))
+    assert len(heard) == len(waits) + 1
+    assert all(1 <= real / wait <= 1.25 for real, wait in zip(slept, waits, strict=True))

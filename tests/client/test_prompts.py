@@ -56,6 +56,22 @@ def test_every_form_as_people_save_it_gives_the_same_prompts(tmp_path, form, enc
             assert read(tmp_path, saved, name) == [[user(text)] for text in TEXTS]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"prompt": "a", "score": NaN}\n{"prompt": "b", "low": -Infinity, "high": 1e999}',
+        b'{"prompt": "a", "id": 123456789012345678901234567890}{"prompt": "b"}',
+        b'{"prompt": "a", "unused": "\\udc00"}\n{"prompt": "b", "unused": "caf\xe9"}',
+        b'\xef\xbb\xbf"a"\n\xef\xbb\xbf"b"\n',
+        b'["a", "b",]',
+        b'["a"]\n[]\n["b"]',
+    ],
+    ids=["nan", "big integer", "not text", "joined files", "last comma", "joined arrays"],
+)
+def test_json_that_is_not_strict_is_read(tmp_path, content):
+    assert read(tmp_path, content) == [[user("a")], [user("b")]]
+
+
 def test_an_openai_request_keeps_its_history(tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, user("Why?"), ANSWER, user("Really?")]
     assert read(tmp_path, json.dumps({"messages": [*chat, ANSWER]})) == [chat]
@@ -134,3 +150,17 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [1, 7, 64])
+def test_prompts_and_places_do_not_depend_on_the_size_of_a_read(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(prompts, "_READ_CHARACTERS", size)
+    rng, file = random.Random(size), tmp_path / "p"
+    texts = ["x" * rng.randint(1, 900) for _ in range(30)]
+    array = json.dumps([{"n": 1e-9, "prompt": text} for text in texts])
+    for content in (array, "\n".join(texts)):
+        file.write_text(content)
+        assert [prompt[0]["content"] for prompt in prompts.read_prompts(file)] == texts
+    file.write_text(f"{array[:-1]}, oops]")
+    with pytest.raises(SglEagleError, match=rf"line 1: .* column {len(array) + 2}\."):
+        list(prompts.read_prompts(file))

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from sgl_eagle.client.replies import Reply
-from sgl_eagle.datagen.chat_template import Template, Unusable, from_user
-from sgl_eagle.datagen.generation_client import read_answer
+from sgl_eagle.datagen.chat_template import Template, UnusablePromptError, from_user
+from sgl_eagle.datagen.generation_client import read_completion
 from sgl_eagle.datagen.retokenize import Retokenizer, Usage
 from support.templates import TEMPLATES, tokenizer_for
 
@@ -49,13 +49,13 @@ def test_each_familys_output_comes_back_from_its_trimmed_parts(name, output, fie
     prompt = template.prompt(CHAT)
     usages = [Usage(len(prompt), len(written) - uncounted) for uncounted in {0, finished}]
     for usage in usages:
-        assert Retokenizer(template).rebuild(CHAT, reply, usage) == (prompt, written)
+        assert Retokenizer(template).retokenize(CHAT, reply, usage) == (prompt, written)
 
 
 def kimi(reply, written, prompt=None):
     template = template_for("Kimi-K2.5")
     usage = Usage(prompt or len(template.prompt(CHAT)), written)
-    return template.decode(Retokenizer(template).rebuild(CHAT, reply, usage)[1])
+    return template.decode(Retokenizer(template).retokenize(CHAT, reply, usage)[1])
 
 
 def test_white_space_that_the_server_left_is_kept():
@@ -64,23 +64,23 @@ def test_white_space_that_the_server_left_is_kept():
 
 def test_a_long_reply_may_be_a_few_tokens_off_and_keeps_the_servers_usual_layout():
     template = template_for("DeepSeek-R1")
-    rebuilder, prompt = Retokenizer(template), len(template.prompt(CHAT))
+    retokenizer, prompt = Retokenizer(template), len(template.prompt(CHAT))
     for _ in range(2):
-        rebuilder.rebuild(CHAT, Reply("a", {"reasoning": "r"}), Usage(prompt, 7))
+        retokenizer.retokenize(CHAT, Reply("a", {"reasoning": "r"}), Usage(prompt, 7))
     for counted in (503, 509):  # It has 506 tokens, and 503 with no line breaks.
-        _, ids = rebuilder.rebuild(
+        _, ids = retokenizer.retokenize(
             CHAT, Reply("a", {"reasoning": "r" * 500}), Usage(prompt, counted)
         )
         assert "r\n</think>\n\na" in template.decode(ids)
 
 
 def test_text_that_does_not_add_up_is_refused():
-    with pytest.raises(Unusable, match=r"wrote 40 tokens.*reasoning being dropped"):
+    with pytest.raises(UnusablePromptError, match=r"wrote 40 tokens.*reasoning being dropped"):
         kimi(Reply("Yes."), 40)
-    with pytest.raises(Unusable, match="read 99 prompt tokens"):
+    with pytest.raises(UnusablePromptError, match="read 99 prompt tokens"):
         kimi(Reply("a", {"reasoning": "r"}), 4, prompt=99)
-    with pytest.raises(Unusable, match="no think tokens"):
-        Retokenizer(template_for("Llama-3")).rebuild(CHAT, Reply("a", {"reasoning": "r"}), None)
+    with pytest.raises(UnusablePromptError, match="no think tokens"):
+        Retokenizer(template_for("Llama-3")).retokenize(CHAT, Reply("a", {"reasoning": "r"}), None)
 
 
 def test_a_tokenizer_that_changes_the_text_is_refused():
@@ -88,14 +88,14 @@ def test_a_tokenizer_that_changes_the_text_is_refused():
 
     template = template_for("Kimi-K2.5")
     template.tokenizer.backend_tokenizer.normalizer = NFKC()
-    with pytest.raises(Unusable, match="does not come back the same"):
-        Retokenizer(template).rebuild(CHAT, Reply("x²", {"reasoning": "r"}), None)
+    with pytest.raises(UnusablePromptError, match="does not come back the same"):
+        Retokenizer(template).retokenize(CHAT, Reply("x²", {"reasoning": "r"}), None)
 
 
 def test_ids_are_read_from_vllms_places_and_only_if_they_are_all_there():
     choice = {"message": {"content": "a"}, "finish_reason": "stop", "token_ids": [3, 4]}
     body = {"choices": [choice], "prompt_token_ids": [1], "usage": {"prompt_tokens": 1}}
     body["usage"]["completion_tokens"] = 2
-    assert read_answer(body).ids == ([1], [3, 4])
+    assert read_completion(body).ids == ([1], [3, 4])
     body["usage"]["completion_tokens"] = 9
-    assert read_answer(body).ids is None
+    assert read_completion(body).ids is None

@@ -1,4 +1,4 @@
-"""`drafter generate`'s reader, resume and dispatch, with a function in the place of its author.
+"""`drafter generate`'s reader, resume and dispatch, with a stub for its generation client.
 
 As a script, it resumes two half-made corpora in a folder, and prints its peak memory after each.
 """
@@ -12,29 +12,29 @@ from tqdm import tqdm
 
 from sgl_eagle.datagen.corpus import CorpusWriter, Sample
 from sgl_eagle.datagen.generate import Backlog
-from sgl_eagle.datagen.generation_client import Written
+from sgl_eagle.datagen.generation_client import GeneratedSample
 from sgl_eagle.datagen.generation_loop import GenerationLoop
 
 
-class Scripted:
-    """`fate` gives each sample's outcome, and a trial's for None: an error or whether it thinks."""
+class StubGenerator:
+    """`outcome_of` maps a sample's id, or None for a canary, to an error or whether it thinks."""
 
-    def __init__(self, fate=lambda number: True):
-        self.fate = fate
+    def __init__(self, outcome_of=lambda number: True):
+        self.outcome_of = outcome_of
 
-    async def write(self, number, given, *, trial=False):
+    async def write(self, number, given, *, canary=False):
         if number % 7 == 0:
             await asyncio.sleep(0)  # Replies overtake each other.
-        if isinstance(outcome := self.fate(None if trial else number), Exception):
+        if isinstance(outcome := self.outcome_of(None if canary else number), Exception):
             raise outcome
-        return Written(number, [number], [7], False, reasoned=outcome, rebuilt=False)
+        return GeneratedSample(number, [number], [7], False, reasoned=outcome, rebuilt=False)
 
 
-def collect(out, author, samples, file=None):
+def run_loop(out, generator, samples, file=None):
     backlog = Backlog(out, file, samples)
     with CorpusWriter(out, {}) as corpus:
-        collector = GenerationLoop(author, corpus.append, backlog.totals, must_reason=True)
-        asyncio.run(collector.run(backlog.jobs(), 8, tqdm(disable=True)))
+        loop = GenerationLoop(generator, corpus.append, backlog.totals, must_reason=True)
+        asyncio.run(loop.run(backlog.jobs(), 8, tqdm(disable=True)))
     return backlog.totals
 
 
@@ -45,7 +45,7 @@ def peak_bytes(folder, count):
     with CorpusWriter(out, {}) as corpus:
         for number in range(0, count, 2):
             corpus.append(Sample(number, [1], [7], truncated=False))
-    totals = collect(out, Scripted(), count, file)
+    totals = run_loop(out, StubGenerator(), count, file)
     assert (totals.samples, totals.written) == (count, count // 2)
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 

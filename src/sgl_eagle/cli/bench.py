@@ -169,19 +169,19 @@ def _sweep(argv: Sequence[str]) -> int:
     prompts, prompt_set = choose_prompts(arguments.prompts, arguments.seed)
     settings = read_settings(arguments, model, flags, prompt_set)
     hardware, names = detect_hardware(), [arm.name for arm in settings.arms]
-    plans, room = {}, arguments.side_by_side
+    plans, side_by_side = {}, arguments.side_by_side
     if not arguments.url:
         users, sampled = max(settings.concurrency), any(settings.temperature)
         serve = [f"--model-path={settings.model}", *flags]
         plans = servers.plan_arms(settings.arms, serve, users, sampled, hardware)
-        room = room or servers.room_for(plans[names[0]], hardware)
-    room = room or len(names)
+        side_by_side = side_by_side or servers.room_for(plans[names[0]], hardware)
+    side_by_side = side_by_side or len(names)
     with exclusive(out / FILE):
         fresh = Results(
             settings=settings,
             machine=describe_machine(hardware, list(plans.values())),
-            groups=make_groups(names, room),
-            interleaved=room > 1,
+            groups=make_groups(names, side_by_side),
+            interleaved=side_by_side > 1,
         )
         results = begin_or_resume(out, fresh, keep_groups=arguments.side_by_side is None)
         workload, api_key = Workload(settings, prompts), parse_options(flags).api_key

@@ -121,7 +121,7 @@ def run_extract(arguments: argparse.Namespace, rest: Sequence[str]) -> None:
     options, out = parse_options(rest), arguments.out
     drafter = arguments.drafter or options.drafter
     target = dataclasses.replace(options, model=arguments.target, drafter=drafter)
-    from sgl_eagle.datagen.extract import describe_room, extract
+    from sgl_eagle.datagen.extract import describe_disk_space, extract
 
     totals = extract(
         arguments.corpus,
@@ -135,7 +135,7 @@ def run_extract(arguments: argparse.Namespace, rest: Sequence[str]) -> None:
     if arguments.json:
         print(json.dumps({"states": str(out), **dataclasses.asdict(totals)}))
     elif arguments.dry_run:
-        print(f"Layers {totals.layers}: {describe_room(totals)}.")
+        print(f"Layers {totals.layers}: {describe_disk_space(totals)}.")
     else:
         if totals.shortened or totals.skipped:
             print(

@@ -19,13 +19,14 @@ Prompt = list[dict[str, str]]
 MAX_FILE_BYTES = 10**9
 MAX_RECORD_CHARACTERS = 8 * 10**6
 _READ_CHARACTERS = 1 << 14
+_LOOKAHEAD = 200  # Characters that suffice to tell what kind of record starts here.
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".zip", ".yaml", ".yml")
 _LOOKS_LIKE_JSON = re.compile(r'(\[\s*)*\{\s*"|\[\s*"')
 # Joining files leaves byte order marks between records.
 _SPACE = re.compile(r"[\s\ufeff]*")
-# Undecodable bytes become lone surrogates.
+# `open_text` turns undecodable bytes into lone surrogates.
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -52,14 +53,20 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise SglEagleError(f"{path} is not text ({error}). Save it as UTF-8.") from None
 
 
-class _Cursor:
-    """A place in a file. It holds a little of what follows, and more only for a long record."""
+class _RecordReader:
+    """Streams the lines or JSON values of a file, buffering little more than one of them.
+
+    The standard library parses each value, because ijson does not read what users have. It refuses
+    the NaN that Python writes, a comma after the last record, the byte order marks of joined files
+    and bad bytes in unused fields. Its C backend turns a lone surrogate into "?" in silence, and
+    its errors have no line number.
+    """
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._text = ""
-        self._at = 0
-        self._columns_dropped = 0  # of the line on which `_text` starts
+        self._at = 0  # the index in `_text` of the first character not yet consumed
+        self._columns_dropped = 0  # the characters of its first line that precede `_text`
         self.line = 1
 
     def _column(self, at: int) -> int:
@@ -67,14 +74,15 @@ class _Cursor:
         return at - start + (self._columns_dropped if start < 0 else 0)
 
     def _read_more(self) -> bool:
-        """Double what is held after this place. False at the end of the file."""
+        """Drop the consumed text and at least double the rest. False at the end of the file."""
         more = self._file.read(max(_READ_CHARACTERS, len(self._text) - self._at))
         if more:
             self._columns_dropped = self._column(self._at) - 1
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
-    def _may_run_on(self) -> bool:
+    def _read_more_of_record(self) -> bool:
+        """False at the end of the file, or once the record is over the length limit."""
         return len(self._text) - self._at <= MAX_RECORD_CHARACTERS and self._read_more()
 
     def _move(self, to: int) -> None:
@@ -82,7 +90,7 @@ class _Cursor:
         self._at = to
 
     def peek(self, length: int = 1) -> str:
-        """What follows any white space. Empty at the end of the file."""
+        """Skip white space, and return the next characters. Empty at the end of the file."""
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if len(self._text) - self._at >= length or not self._read_more():
@@ -99,7 +107,7 @@ class _Cursor:
 
     def lines(self) -> Iterator[str]:
         while self.peek():
-            while (end := self._text.find("\n", self._at)) < 0 and self._may_run_on():
+            while (end := self._text.find("\n", self._at)) < 0 and self._read_more_of_record():
                 pass
             end = len(self._text) if end < 0 else end
             self._check_length(end)
@@ -111,17 +119,17 @@ class _Cursor:
             try:
                 return json.JSONDecoder().raw_decode(self._text, self._at)
             except json.JSONDecodeError:
-                if not self._may_run_on():
+                if not self._read_more_of_record():
                     raise
 
     def _value(self) -> Iterator[Any]:
-        """Yields before it moves on, so that a complaint names the record's first line."""
-        self.peek(200)
+        """Yields one value before consuming it, so that an error names the value's first line."""
+        self.peek(_LOOKAHEAD)
         try:
             value, end = self._decode()
         except json.JSONDecodeError as error:
-            runs_on = error.msg.startswith("Unterminated string")
-            self._check_length(len(self._text) if runs_on else error.pos)
+            unterminated = error.msg.startswith("Unterminated string")
+            self._check_length(len(self._text) if unterminated else error.pos)
             lines = self._text.count("\n", self._at, error.pos)
             place = f"line {self.line + lines}, " if lines else ""
             cause = error.msg.removesuffix(" at")
@@ -135,7 +143,7 @@ class _Cursor:
 
     def records(self) -> Iterator[Any]:
         """Values one after another. An array of messages is one record, and any other is many."""
-        while start := self.peek(200):
+        while start := self.peek(_LOOKAHEAD):
             if re.match(r'\[\s*\{\s*"(role|content|from|value)"', start) or not self.skip("["):
                 yield from self._value()
                 continue
@@ -210,14 +218,14 @@ def read_prompts(path: Path) -> Iterator[Prompt]:
             f"{path} is a {suffix} file. Prompts are plain text, one a line, or JSON or JSON Lines."
         )
     with open_text(path) as file:
-        cursor = _Cursor(file)
-        is_json = _LOOKS_LIKE_JSON.match(cursor.peek(200)) or suffix in _JSON_SUFFIXES
+        reader = _RecordReader(file)
+        is_json = _LOOKS_LIKE_JSON.match(reader.peek(_LOOKAHEAD)) or suffix in _JSON_SUFFIXES
         empty = True
         try:
-            for record in cursor.records() if is_json else cursor.lines():
+            for record in reader.records() if is_json else reader.lines():
                 empty = False
                 yield _prompt(record)
         except ValueError as error:
-            raise SglEagleError(f"{path}, line {cursor.line}: {error}.") from None
+            raise SglEagleError(f"{path}, line {reader.line}: {error}.") from None
     if empty:
         raise SglEagleError(f"{path} holds no prompts")

@@ -13,11 +13,11 @@ from sgl_eagle.common.think_tags import FORMATS, HARMONY_PARSER
 _QUESTION, _THOUGHT, _ANSWER = "QuestionGoesHere", "ThoughtGoesHere", "AnswerGoesHere"
 
 
-class Unusable(SglEagleError):
+class UnusablePromptError(SglEagleError):
     """One prompt gives no sample. Others still may."""
 
 
-class Frame(NamedTuple):
+class ThinkDelimiters(NamedTuple):
     """What a model writes before its reasoning, and between that and its answer."""
 
     before: str
@@ -29,7 +29,7 @@ def from_user(message: str) -> Prompt:
 
 
 class Template:
-    """Loads on first use. A server that gives token ids for a file of prompts needs none."""
+    """The tokenizer loads on first use, as a run that gets ids from its server may need none."""
 
     def __init__(
         self, model: Model | Path, trust_remote_code: bool, variables: dict[str, Any] | None = None
@@ -67,7 +67,7 @@ class Template:
         try:
             return render(chat, **self.variables | ours)
         except Exception as error:  # A template is a program, so it can raise anything.
-            raise Unusable(f"the chat template refused it: {error}") from None
+            raise UnusablePromptError(f"the chat template refused it: {error}") from None
 
     def prompt(self, chat: Prompt) -> list[int]:
         return self.encode(self.render(chat))
@@ -79,30 +79,33 @@ class Template:
 
     @functools.cached_property
     def end_of_user_turn(self) -> int | None:
-        return self._control_token(self.render(from_user(_QUESTION)).partition(_QUESTION)[2])
+        return self._leading_special_token(
+            self.render(from_user(_QUESTION)).partition(_QUESTION)[2]
+        )
 
-    def _control_token(self, text: str) -> int | None:
-        """The token that `text` starts with, if it is no ordinary one."""
+    def _leading_special_token(self, text: str) -> int | None:
+        """The token that `text` starts with, if it is a special or added token."""
         first = self.encode(text.strip())[:1]
         return first[0] if first and first[0] in self.tokenizer.get_added_vocab().values() else None
 
-    def _answered(self, *later: dict[str, str], **fields: str) -> str:
+    def _render_answered(self, *later: dict[str, str], **fields: str) -> str:
+        """A placeholder conversation with its answer, rendered. Empty if the template refuses."""
         turn = {"role": "assistant", "content": _ANSWER, **fields}
-        with contextlib.suppress(Unusable):
+        with contextlib.suppress(UnusablePromptError):
             return self.render([*from_user(_QUESTION), turn, *later], add_generation_prompt=False)
         return ""
 
     @functools.cached_property
     def end_of_reply(self) -> int | None:
-        """GLM's template writes nothing after a reply: the model ends by opening the next turn."""
-        for rendered in (self._answered(), self._answered(*from_user(_QUESTION))):
-            if (token := self._control_token(rendered.partition(_ANSWER)[2])) is not None:
+        """The end-of-turn token. GLM has none, and ends a reply by opening the user's next turn."""
+        for rendered in (self._render_answered(), self._render_answered(*from_user(_QUESTION))):
+            if (token := self._leading_special_token(rendered.partition(_ANSWER)[2])) is not None:
                 return token
         return self.tokenizer.eos_token_id
 
-    def _written(self, **fields: str) -> str | None:
+    def _before_answer(self, **fields: str) -> str | None:
         """What the template puts between the prompt and the answer of a finished turn."""
-        prompt, rendered = self.render(from_user(_QUESTION)), self._answered(**fields)
+        prompt, rendered = self.render(from_user(_QUESTION)), self._render_answered(**fields)
         if not rendered.startswith(prompt) or _ANSWER not in rendered:
             return None
         return rendered[len(prompt) :].partition(_ANSWER)[0]
@@ -124,25 +127,26 @@ class Template:
         return self._think_tags is not None and prompt.endswith(self._think_tags[0])
 
     @functools.cached_property
-    def frames(self) -> list[Frame]:
-        """The ways in which this model may frame its reasoning, the likeliest first.
+    def reasoning_delimiters(self) -> list[ThinkDelimiters]:
+        """The delimiters that this model may put around its reasoning, the likeliest first.
 
         Many templates drop the reasoning of a finished turn, and so show only the tags.
         """
-        frames = []
+        found = []
         fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
-        before, shown, between = (self._written(**fields) or "").partition(_THOUGHT)
+        before, shown, between = (self._before_answer(**fields) or "").partition(_THOUGHT)
         if shown:
-            frames.append(Frame(before, between))
+            found.append(ThinkDelimiters(before, between))
         if self._think_tags:
             opening, closing = self._think_tags
             for gap in ("", "\n"):
                 before = "" if self.opens_thinking else opening + gap
-                frames.append(Frame(before, gap + closing + 2 * gap))
-        return list(dict.fromkeys(frames))
+                found.append(ThinkDelimiters(before, gap + closing + 2 * gap))
+        return list(dict.fromkeys(found))
 
     @functools.cached_property
     def answer_starts(self) -> list[str]:
         """What may come before an answer that has no reasoning, the likeliest first."""
-        starts = ["", self._written(), *(frame.before + frame.between for frame in self.frames)]
+        empty_blocks = (each.before + each.between for each in self.reasoning_delimiters)
+        starts = ["", self._before_answer(), *empty_blocks]
         return [start for start in dict.fromkeys(starts) if start is not None]

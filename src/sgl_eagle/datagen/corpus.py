@@ -66,7 +66,7 @@ def read_samples(path: Path) -> Iterator[Sample]:
 
 
 def begun(path: Path) -> bool:
-    """Whether it holds a sample. A run that failed before its first does not fix the settings."""
+    """Whether the corpus holds a sample. Until it does, a run may change its settings."""
     return path.exists() and path.stat().st_size > 0 and any(read_samples(path))
 
 
@@ -93,7 +93,7 @@ class CorpusWriter:
         return self
 
     def _end_last_line(self) -> None:
-        """A last line with no end is kept if it is whole, and dropped if a kill cut it."""
+        """A last line with no newline is kept if it is whole, and dropped if a kill cut it."""
         last = b""
         for last in self._file:  # noqa: B007
             pass

@@ -32,7 +32,7 @@ CONCURRENCY = 16
 
 @dataclass
 class ExtractTotals:
-    """What there was to add, and of that, what did not fit the server's context."""
+    """The samples to add. `shortened` and `skipped` count those beyond the server's context."""
 
     layers: list[int]
     samples: int = 0
@@ -43,17 +43,20 @@ class ExtractTotals:
     skipped: int = 0
 
 
-def layers_to_capture(depth: int) -> list[int]:
+def layers_to_capture(num_layers: int) -> list[int]:
     """A low, a middle and a high layer, each named by its output.
 
-    The first is 1 because only then does stock SGLang read the ids as outputs for every family.
+    The first is layer 1, because only then does stock SGLang read the ids as outputs for every
+    model family.
     """
-    if depth < 4:
-        raise SglEagleError(f"EAGLE-3 needs a target of at least 4 layers, and this has {depth}")
-    return [1, max(2, depth // 2 - 1), depth - 2] if depth > 4 else [0, 1, 2]
+    if num_layers < 4:
+        raise SglEagleError(
+            f"EAGLE-3 needs a target of at least 4 layers, and this has {num_layers}"
+        )
+    return [1, max(2, num_layers // 2 - 1), num_layers - 2] if num_layers > 4 else [0, 1, 2]
 
 
-def _layers(target: Options, depth: int, given: Sequence[int] | None) -> list[int]:
+def _layers(target: Options, num_layers: int, given: Sequence[int] | None) -> list[int]:
     if target.drafter and given:
         raise UsageError("--layers and --drafter both choose the layers. Give one.")
     if target.drafter:
@@ -66,13 +69,15 @@ def _layers(target: Options, depth: int, given: Sequence[int] | None) -> list[in
         if not (layers := admit(folder, model, target.convention, eagle3=True).layers):
             raise SglEagleError(f"cannot tell which layers {target.drafter} reads. Give --layers.")
         return layers
-    if given and (len(set(given)) < len(given) or not all(0 <= n < depth - 1 for n in given)):
-        raise UsageError(f"--layers must be different numbers from 0 to {depth - 2}: {list(given)}")
-    return sorted(given) if given else layers_to_capture(depth)
+    if given and (len(set(given)) < len(given) or not all(0 <= n < num_layers - 1 for n in given)):
+        raise UsageError(
+            f"--layers must be different numbers from 0 to {num_layers - 2}: {list(given)}"
+        )
+    return sorted(given) if given else layers_to_capture(num_layers)
 
 
 def _shape(model: Model) -> tuple[int, int, int]:
-    """The target's depth, width and vocabulary."""
+    """The target's number of layers, hidden size and vocabulary size."""
     config = read_config(model.locate())
     for name in ("num_hidden_layers", "hidden_size", "vocab_size"):
         if type(config.get(name)) is not int:
@@ -85,23 +90,23 @@ def _size(count: int) -> str:
 
 
 def _estimate(samples: Iterator[Sample], model: Model, out: Path, totals: ExtractTotals) -> None:
-    _, width, vocabulary = _shape(model)
+    _, hidden_size, vocab_size = _shape(model)
     for sample in samples:
-        if (largest := max(sample.token_ids)) >= vocabulary:
+        if (largest := max(sample.token_ids)) >= vocab_size:
             raise SglEagleError(
-                f"sample {sample.id} has token {largest}, and {model.name} has {vocabulary} "
+                f"sample {sample.id} has token {largest}, and {model.name} has {vocab_size} "
                 "tokens. Give the model that wrote the corpus as --target."
             )
         totals.samples += 1
         totals.tokens += len(sample.token_ids)
-    # A token is its id and bfloat16 rows. A sample adds three int64 values.
-    row = 4 + (len(totals.layers) + 1) * width * 2
+    # A token takes an int32 id and a bf16 row per stored layer. A sample adds three int64 values.
+    row = 4 + (len(totals.layers) + 1) * hidden_size * 2
     totals.bytes_needed = totals.tokens * row + totals.samples * 24
     folder = next(path for path in (out, *out.absolute().parents) if path.exists())
     totals.bytes_free = shutil.disk_usage(folder).free
 
 
-def describe_room(totals: ExtractTotals) -> str:
+def describe_disk_space(totals: ExtractTotals) -> str:
     return (
         f"{totals.samples:,} samples of {totals.tokens:,} tokens take "
         f"{_size(totals.bytes_needed)}, and {_size(totals.bytes_free)} is free"
@@ -109,7 +114,7 @@ def describe_room(totals: ExtractTotals) -> str:
 
 
 class _Capture:
-    """Has the server read each sample, and moves its states from the spool into the shards."""
+    """Prefills each sample on the server, and moves its hidden states from spool to shard."""
 
     def __init__(
         self, client: Client, spool: Path, writer: StatesWriter, totals: ExtractTotals
@@ -127,13 +132,13 @@ class _Capture:
 
                 async def add(sample: Sample) -> None:
                     if fitted := self._fit(sample, longest):
-                        await self._read(fitted)
+                        await self._prefill(fitted)
                     bar.update(len(sample.token_ids))
 
                 await for_each(samples, add, concurrency)
 
     def _fit(self, sample: Sample, longest: int) -> Sample | None:
-        """A server takes a few tokens fewer as a prompt than it can write up to."""
+        """The sample, cut to the longest prompt, which is a few tokens short of the context."""
         room = longest - len(sample.prompt_ids)
         if room >= len(sample.response_ids):
             return sample
@@ -143,7 +148,7 @@ class _Capture:
         self._totals.shortened += 1
         return dataclasses.replace(sample, response_ids=sample.response_ids[:room])
 
-    async def _read(self, sample: Sample) -> None:
+    async def _prefill(self, sample: Sample) -> None:
         name = f"sample-{sample.id}"
         body = {
             "rid": name,
@@ -155,7 +160,7 @@ class _Capture:
             await self._client.post("/generate", body)
         except RequestError as error:
             raise SglEagleError(f"sample {sample.id}: {error}. Run this again to resume.") from None
-        # In a thread, so that the server is kept fed while a shard is written.
+        # Storing runs in a thread, so that the server stays busy while a shard is written.
         await asyncio.to_thread(self._store, sample, spool_file(self._spool, name))
 
     def _store(self, sample: Sample, file: Path) -> None:
@@ -179,7 +184,7 @@ def _capture(
     target: Options,
     samples: Iterator[Sample],
     out: Path,
-    made_with: dict[str, Any],
+    settings: dict[str, Any],
     totals: ExtractTotals,
     concurrency: int,
 ) -> None:
@@ -188,17 +193,17 @@ def _capture(
         "--enable-return-aux-hidden-states",
         "--return-aux-hidden-state-layer-ids",
         *map(str, totals.layers),
-        # Under overlap, the next step can overwrite the states before they are copied.
+        # The overlap scheduler's next step could overwrite the states before they are copied.
         "--disable-overlap-schedule",
     )
     spool = out.absolute() / ".spool"
-    shutil.rmtree(spool, ignore_errors=True)  # A killed run leaves it behind.
+    shutil.rmtree(spool, ignore_errors=True)  # A killed run leaves its spool behind.
     spool.mkdir(parents=True)
     plain = dataclasses.replace(target, drafter=None)
     try:
         with serve_target(plain, *flags, environment={SPOOL_VARIABLE: str(spool)}) as client:
-            # Only now, so that a server that cannot start does not fix the folder's settings.
-            writer = StatesWriter(out, made_with)
+            # The manifest is written only now, so that a failed start does not fix its settings.
+            writer = StatesWriter(out, settings)
             try:
                 asyncio.run(_Capture(client, spool, writer, totals).run(samples, concurrency))
             finally:
@@ -224,15 +229,15 @@ def extract(
     target = dataclasses.replace(target, model=target.model or header["model"])
     model = target_model(target)
     try:
-        depth = _shape(model)[0]
+        num_layers = _shape(model)[0]
     except SglEagleError as error:
         raise SglEagleError(f"{error}\nName the target with --target.") from None
     if header.get("model") not in (None, model.name):
         say(f"{'note:':<12} {header['model']} wrote the corpus, so it must have the same tokenizer")
-    totals = ExtractTotals(_layers(target, depth, layers))
-    made_with = {"model": model.name, "layers": totals.layers, "corpus": header}
+    totals = ExtractTotals(_layers(target, num_layers, layers))
+    settings = {"model": model.name, "layers": totals.layers, "corpus": header}
     with exclusive(out):
-        check_folder(out, made_with)
+        check_folder(out, settings)
         done = IdSet()
         for entry in iter_entries(out):
             done.add(entry.id)
@@ -246,12 +251,12 @@ def extract(
         _estimate(missing(), model, out, totals)
         if totals.bytes_needed > totals.bytes_free:
             raise SglEagleError(
-                f"too little room at {out}: {describe_room(totals)}. Free some, choose another "
-                "--out, or take a part with --samples."
+                f"too little room at {out}: {describe_disk_space(totals)}. Free some, choose "
+                "another --out, or take a part with --samples."
             )
         if totals.samples and not dry_run:
-            say(f"{'disk:':<12} {describe_room(totals)}")
-            # `generate` may still be adding to the corpus. The estimate did not count those.
+            say(f"{'disk:':<12} {describe_disk_space(totals)}")
+            # `generate` may still be adding to the corpus. The estimate did not count new samples.
             counted = itertools.islice(missing(), totals.samples)
-            _capture(target, counted, out, made_with, totals, concurrency)
+            _capture(target, counted, out, settings, totals, concurrency)
     return totals

@@ -19,7 +19,7 @@ from sgl_eagle.client.prompts import read_prompts
 from sgl_eagle.common.console import progress, say
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.formats import check_same_settings, exclusive
-from sgl_eagle.datagen.chat_template import Template, Unusable
+from sgl_eagle.datagen.chat_template import Template, UnusablePromptError
 from sgl_eagle.datagen.corpus import CorpusWriter, begun, read_header, read_samples
 from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.generation_loop import (
@@ -27,7 +27,7 @@ from sgl_eagle.datagen.generation_loop import (
     CorpusTotals,
     GenerationLoop,
     Job,
-    trial,
+    send_canary,
 )
 from sgl_eagle.datagen.sets import IdSet, SeenPrompts
 from sgl_eagle.datagen.settings import GenerateSettings
@@ -35,12 +35,12 @@ from sgl_eagle.launch.options import Options
 from sgl_eagle.launch.private_server import serve_target, target_model
 
 CHECK_SECONDS = 120
-_ABOUT_REASONING = ("reasoning", "tags", "answers")
+_REASONING_CHECKS = ("reasoning", "tags", "answers")
 
 
 @dataclass(frozen=True)
 class TargetServer:
-    """Whom to ask, and how. With no `url`, the target gets a server of its own."""
+    """The server to ask, and how. With no `url`, the target gets a server of its own."""
 
     url: str | None = None
     served_model: str | None = None
@@ -48,15 +48,15 @@ class TargetServer:
     allow_missing_reasoning: bool = False
 
 
-def _survey(prompts: Path) -> tuple[int, str]:
+def _count_and_digest(prompts: Path) -> tuple[int, str]:
     """How many prompts there are, and their digest. A bad line stops the run before it starts."""
     if prompts.exists() and not prompts.is_file():
         raise SglEagleError(f"--prompts {prompts} must be a plain file, since it is read twice")
-    count, whole = 0, hashlib.sha256()
+    count, digest = 0, hashlib.sha256()
     for prompt in read_prompts(prompts):
         count += 1
-        whole.update(repr(prompt).encode())
-    return count, whole.hexdigest()[:16]
+        digest.update(repr(prompt).encode())
+    return count, digest.hexdigest()[:16]
 
 
 class Backlog:
@@ -65,7 +65,7 @@ class Backlog:
     def __init__(self, out: Path, prompts: Path | None, samples: int) -> None:
         self.prompts = prompts
         self.digest: str | None
-        available, self.digest = _survey(prompts) if prompts else (samples, None)
+        available, self.digest = _count_and_digest(prompts) if prompts else (samples, None)
         if available > samples:
             say(f"{prompts} has {available:,} prompts, and --samples takes the first {samples:,}")
         self.total = min(samples, available)
@@ -87,14 +87,16 @@ class Backlog:
 
 @dataclass
 class _Run:
+    """One run of `generate`: the live check, a smoke test, then the generation loop."""
+
     target: Options
     source: TargetServer
     settings: GenerateSettings
     out: Path
     backlog: Backlog
 
-    def made_with(self) -> dict[str, Any]:
-        """Without --target, the model is known only once the server has named it."""
+    def header_settings(self) -> dict[str, Any]:
+        """The corpus header's settings. Without --target, only the server can name the model."""
         known = self.target.model or not self.source.url
         return {
             **({"model": target_model(self.target).name} if known else {}),
@@ -108,36 +110,36 @@ class _Run:
     async def _check(self, url: str) -> check.CheckReport:
         """Slow, rambling or badly streamed replies do not spoil a corpus, so they only warn."""
         source = self.source
-        asking = check.ProbeSettings(
+        probe_settings = check.ProbeSettings(
             model=source.served_model,
             template_kwargs=source.template_kwargs,
             max_tokens=min(self.settings.max_tokens, check.ProbeSettings.max_tokens),
             timeout=min(self.settings.timeout, CHECK_SECONDS),
         )
-        report = await check.check_server(url, asking, self.target.api_key)
-        fatal = ("health", *(() if source.allow_missing_reasoning else _ABOUT_REASONING))
+        report = await check.check_server(url, probe_settings, self.target.api_key)
+        fatal = ("health", *(() if source.allow_missing_reasoning else _REASONING_CHECKS))
         if failed := [name for name in report.failed if name in fatal]:
-            way_out = "" if "health" in failed else "\nTo go on anyway: --allow-missing-reasoning"
-            raise SglEagleError(f"the server failed its check:\n{report.as_text()}{way_out}")
+            hint = "" if "health" in failed else "\nTo go on anyway: --allow-missing-reasoning"
+            raise SglEagleError(f"the server failed its check:\n{report.as_text()}{hint}")
         for name in ("health", "reasoning"):
             say(f"{name + ':':<12} {report.checks[name].detail}")
         for name in report.failed:
             say(f"{'warning:':<12} {report.checks[name].detail}. {report.checks[name].fix}")
         return report
 
-    async def _rehearse(
-        self, author: GenerationClient, template: Template, must_reason: bool, named: bool
+    async def _smoke_test(
+        self, generator: GenerationClient, template: Template, must_reason: bool, target_given: bool
     ) -> None:
-        """Go the whole way for one question, which shows how this server is to be asked."""
+        """Generate one sample, to learn which fields the server takes and whose ids it gives."""
         try:
-            question, sample = await trial(author, must_reason)
-        except Unusable:
-            author.extensions = False
-            question, sample = await trial(author, must_reason)
+            question, sample = await send_canary(generator, must_reason)
+        except UnusablePromptError:
+            generator.extensions = False
+            question, sample = await send_canary(generator, must_reason)
         how = "rebuilt from the text" if sample.rebuilt else "from the server"
         say(f"{'token ids:':<12} {how}")
         inventing = not self.backlog.prompts
-        if self.source.url and (named or inventing) and not sample.rebuilt:
+        if self.source.url and (target_given or inventing) and not sample.rebuilt:
             size = len(template.tokenizer)
             if max(sample.prompt_ids) >= size or question not in template.decode(sample.prompt_ids):
                 raise SglEagleError(
@@ -146,14 +148,14 @@ class _Run:
                 )
         if inventing:
             try:
-                await author.invent(0, 0)
-            except Unusable as error:
+                await generator.invent(0, 0)
+            except UnusablePromptError as error:
                 raise SglEagleError(f"{error}\nIt cannot invent prompts: give --prompts.") from None
 
     async def fill(self, url: str) -> None:
-        source, backlog, named = self.source, self.backlog, bool(self.target.model)
+        source, backlog, target_given = self.source, self.backlog, bool(self.target.model)
         report = await self._check(url)
-        if source.url and not named:
+        if source.url and not target_given:
             self.target = dataclasses.replace(self.target, model=report.model)
         thinks = bool(report.reasoning_fields)
         if backlog.header.get("reasoning") and not thinks and not source.allow_missing_reasoning:
@@ -162,15 +164,15 @@ class _Run:
         trusted = "--trust-remote-code" in self.target.rest
         template = Template(target_model(self.target), trusted, source.template_kwargs)
         async with Client(url, self.target.api_key, self.settings.timeout) as client:
-            author = GenerationClient(client, template, self.settings, str(report.model))
-            author.seen_prompts = backlog.seen_prompts
-            await self._rehearse(author, template, must_reason, named)
+            generator = GenerationClient(client, template, self.settings, str(report.model))
+            generator.seen_prompts = backlog.seen_prompts
+            await self._smoke_test(generator, template, must_reason, target_given)
             with (
-                CorpusWriter(self.out, self.made_with(), {"reasoning": thinks}) as corpus,
+                CorpusWriter(self.out, self.header_settings(), {"reasoning": thinks}) as corpus,
                 progress("generate", backlog.total, backlog.finished) as bar,
             ):
-                collector = GenerationLoop(author, corpus.append, backlog.totals, must_reason)
-                await collector.run(backlog.jobs(), self.settings.concurrency, bar)
+                loop = GenerationLoop(generator, corpus.append, backlog.totals, must_reason)
+                await loop.run(backlog.jobs(), self.settings.concurrency, bar)
 
 
 def generate(
@@ -189,7 +191,7 @@ def generate(
         backlog = Backlog(out, prompts, settings.samples)
         run, totals = _Run(target, source, settings, out, backlog), backlog.totals
         if backlog.header:
-            check_same_settings(backlog.header, run.made_with(), out)
+            check_same_settings(backlog.header, run.header_settings(), out)
         if backlog.finished == backlog.total:
             return totals
         try:

@@ -14,7 +14,7 @@ from sgl_eagle.client.replies import CHAT, Reply, expecting_openai_format, read_
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.think_tags import ANY_TAG
-from sgl_eagle.datagen.chat_template import Template, Unusable, from_user
+from sgl_eagle.datagen.chat_template import Template, UnusablePromptError, from_user
 from sgl_eagle.datagen.corpus import Sample
 from sgl_eagle.datagen.retokenize import Retokenizer, Usage
 from sgl_eagle.datagen.sets import SeenPrompts
@@ -24,35 +24,39 @@ T = TypeVar("T")
 
 PROMPT_TOKENS = 128
 PROMPT_ATTEMPTS = 50
-_REFUSED = (400, 413, 422)
-_INTERRUPTED = ("abort", "error", "server_interrupted")
+_REFUSAL_STATUSES = (400, 413, 422)
+_ABORT_REASONS = ("abort", "error", "server_interrupted")
 
 
 @dataclass(frozen=True)
-class Written(Sample):
-    """A sample, and how it came."""
+class GeneratedSample(Sample):
+    """`reasoned`: the reply had reasoning. `rebuilt`: its ids were retokenized from its text."""
 
     reasoned: bool
     rebuilt: bool
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
+    """A chat completion, with its usage and token ids if the server gave them in full."""
+
     reply: Reply
     usage: Usage | None
     ids: tuple[list[int], list[int]] | None  # the prompt's and the response's
 
 
-def read_answer(body: Any) -> Answer:
+def read_completion(body: Any) -> Completion:
     reply, choice, counts = read_whole(body), body["choices"][0], body.get("usage") or {}
     usage = Usage(counts.get("prompt_tokens") or 0, counts.get("completion_tokens") or 0)
-    # SGLang's places first, then vLLM's.
+    # Each list of ids is looked for in SGLang's field first, then in vLLM's.
     prompt = choice.get("prompt_token_ids") or body.get("prompt_token_ids") or []
     response = choice.get("response_token_ids") or choice.get("token_ids") or []
     if not all(type(token) is int and token >= 0 for token in prompt + response):
         raise ValueError("its token ids are not whole numbers")
-    whole = prompt and response and (not all(usage) or usage == (len(prompt), len(response)))
-    return Answer(reply, usage if all(usage) else None, (prompt, response) if whole else None)
+    complete = prompt and response and (not all(usage) or usage == (len(prompt), len(response)))
+    return Completion(
+        reply, usage if all(usage) else None, (prompt, response) if complete else None
+    )
 
 
 def _seed(*parts: int) -> int:
@@ -60,7 +64,7 @@ def _seed(*parts: int) -> int:
 
 
 class GenerationClient:
-    """Its methods raise Unusable for a fault of one prompt, and RequestError for the server's."""
+    """Raises UnusablePromptError for a fault of one prompt, and RequestError for the server's."""
 
     def __init__(
         self, client: Client, template: Template, settings: GenerateSettings, model: str = "default"
@@ -69,7 +73,7 @@ class GenerationClient:
         self._template = template
         self._settings = settings
         self._model = model
-        self._rebuilder = Retokenizer(template)
+        self._retokenizer = Retokenizer(template)
         # Fields outside the OpenAI API go to a server until it proves to refuse them.
         self.extensions = True
         self.seen_prompts: SeenPrompts | None = None
@@ -77,28 +81,28 @@ class GenerationClient:
 
     def _note_retry(self, error: RequestError) -> None:
         self.retried += 1
-        if self.retried.bit_count() == 1:  # Ever more rarely: an outage fails every request.
+        if self.retried.bit_count() == 1:  # Only at powers of two: an outage fails every request.
             say(f"retrying ({self.retried} so far): {error}")
 
     async def _post(self, route: str, body: Any, read: Callable[[Any], T], retries: int) -> T:
         where = self._client.url + route
 
         async def attempt() -> T:
-            answer = await self._client.post(route, {"model": self._model, **body})
-            with expecting_openai_format(where, answer):
-                if (finish := answer["choices"][0].get("finish_reason")) in _INTERRUPTED:
+            completion = await self._client.post(route, {"model": self._model, **body})
+            with expecting_openai_format(where, completion):
+                if (finish := completion["choices"][0].get("finish_reason")) in _ABORT_REASONS:
                     raise RequestError(f"{where} gave up on the reply: {finish}", 200)
-                return read(answer)
+                return read(completion)
 
         try:
             return await retrying(attempt, retries, self._note_retry)
         except RequestError as error:
-            if error.status in _REFUSED:
-                raise Unusable(str(error)) from None
+            if error.status in _REFUSAL_STATUSES:
+                raise UnusablePromptError(str(error)) from None
             raise
 
     async def invent(self, number: int, attempt: int) -> str:
-        """A prompt that runs into the limit is kept: another would cost as much as an answer."""
+        """A prompt by the target. One cut off at the limit is kept, as another costs as much."""
         body = {
             "prompt": self._template.user_turn,
             "max_tokens": PROMPT_TOKENS,
@@ -109,8 +113,8 @@ class GenerationClient:
         if self.extensions and self._template.end_of_user_turn is not None:
             body["stop_token_ids"] = [self._template.end_of_user_turn]
 
-        def read(answer: Any) -> str:
-            text = answer["choices"][0]["text"]
+        def read(completion: Any) -> str:
+            text = completion["choices"][0]["text"]
             # A model that was not stopped goes on to think about its own prompt.
             return text[: tag.start() if (tag := ANY_TAG.search(text)) else None].strip()
 
@@ -131,26 +135,32 @@ class GenerationClient:
             f"the model wrote no new prompt in {PROMPT_ATTEMPTS} attempts. Give --prompts."
         )
 
-    async def write(self, number: int, given: Prompt | None, *, trial: bool = False) -> Written:
-        """A trial is greedy, as the live check's questions are, and is not retried for long."""
+    async def write(
+        self, number: int, given: Prompt | None, *, canary: bool = False
+    ) -> GeneratedSample:
+        """A canary is greedy, as the live check's questions are, and is not retried for long."""
         settings, chat = self._settings, given or await self._new_prompt(number)
         body = {
             "messages": chat,
             "max_tokens": settings.max_tokens,
-            "temperature": 0 if trial else settings.temperature,
+            "temperature": 0 if canary else settings.temperature,
             "seed": _seed(settings.seed, number),
         }
         if self._template.variables:
             body["chat_template_kwargs"] = self._template.variables
         if self.extensions:
             body["return_token_ids"] = True
-        retries = min(settings.retries, 2) if trial else settings.retries
-        answer = await self._post(CHAT, body, read_answer, retries)
-        reply = answer.reply
+        retries = min(settings.retries, 2) if canary else settings.retries
+        completion = await self._post(CHAT, body, read_completion, retries)
+        reply = completion.reply
         if reply.finish not in ("stop", "length", "tool_calls"):
-            raise Unusable(f"the reply ended with the finish reason {reply.finish!r}")
-        if not answer.ids and reply.blank:
-            raise Unusable("the reply is empty")
-        prompt, response = answer.ids or self._rebuilder.rebuild(chat, reply, answer.usage)
+            raise UnusablePromptError(f"the reply ended with the finish reason {reply.finish!r}")
+        if not completion.ids and reply.blank:
+            raise UnusablePromptError("the reply is empty")
+        prompt, response = completion.ids or self._retokenizer.retokenize(
+            chat, reply, completion.usage
+        )
         truncated = reply.finish == "length"
-        return Written(number, prompt, response, truncated, bool(reply.thoughts), not answer.ids)
+        return GeneratedSample(
+            number, prompt, response, truncated, bool(reply.thoughts), not completion.ids
+        )

@@ -1,7 +1,7 @@
 """Fill a corpus from a server, and stop soon if what it gives goes bad.
 
 One bad reply proves nothing: a prompt can be too long, and a model may skip thinking. So after a
-run of them the server is given a trial, on short questions that it answered well at the start.
+run of them the server gets a canary request: a short question that it answered well at the start.
 """
 
 import asyncio
@@ -14,9 +14,9 @@ from sgl_eagle.client.http import RequestError, for_each
 from sgl_eagle.client.prompts import Prompt
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
-from sgl_eagle.datagen.chat_template import Unusable, from_user
+from sgl_eagle.datagen.chat_template import UnusablePromptError, from_user
 from sgl_eagle.datagen.corpus import Sample
-from sgl_eagle.datagen.generation_client import Written
+from sgl_eagle.datagen.generation_client import GeneratedSample
 
 # A sample's id, and its prompt unless the target is to invent one.
 Job = tuple[int, Prompt | None]
@@ -29,13 +29,15 @@ MISSING_REASONING = (
 )
 
 
-class Writes(Protocol):
-    async def write(self, number: int, given: Prompt | None, *, trial: bool = False) -> Written: ...
+class SampleGenerator(Protocol):
+    async def write(
+        self, number: int, given: Prompt | None, *, canary: bool = False
+    ) -> GeneratedSample: ...
 
 
 @dataclass
 class CorpusTotals:
-    """The whole corpus in the first three, and this run in the rest."""
+    """`samples`, `tokens` and `truncated` count the whole corpus, and the other fields this run."""
 
     samples: int = 0
     tokens: int = 0
@@ -51,13 +53,15 @@ class CorpusTotals:
         self.truncated += sample.truncated
 
 
-async def trial(author: Writes, must_reason: bool) -> tuple[str, Written]:
-    """A short question and its sample. Raises if none of them gives a good one."""
+async def send_canary(generator: SampleGenerator, must_reason: bool) -> tuple[str, GeneratedSample]:
+    """The first of the live check's questions that gives a good sample, and that sample."""
     for question in reversed(PROMPTS):
         try:
-            sample = await author.write(0, from_user(question), trial=True)
-        except Unusable as error:
-            cause: SglEagleError = Unusable(f"even a short question gives no sample: {error}")
+            sample = await generator.write(0, from_user(question), canary=True)
+        except UnusablePromptError as error:
+            cause: SglEagleError = UnusablePromptError(
+                f"even a short question gives no sample: {error}"
+            )
             continue
         if sample.reasoned or not must_reason:
             return question, sample
@@ -68,24 +72,24 @@ async def trial(author: Writes, must_reason: bool) -> tuple[str, Written]:
 class GenerationLoop:
     def __init__(
         self,
-        author: Writes,
+        generator: SampleGenerator,
         append: Callable[[Sample], None],
         totals: CorpusTotals,
         must_reason: bool,
     ) -> None:
-        self._author = author
+        self._author = generator
         self._append = append
         self._totals = totals
         self._must_reason = must_reason
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
         # Since the last good sample: how many prompts gave none, and the samples with no reasoning,
-        # which stay out of the corpus until the server has proved well.
+        # which stay out of the corpus until the server has passed a canary.
         self._skips = 0
-        self._held: list[Written] = []
+        self._held: list[GeneratedSample] = []
 
     async def run(self, jobs: Iterable[Job], concurrency: int, bar: Any) -> None:
         async def work(job: Job) -> None:
-            await self._collect(*job)
+            await self._run_job(*job)
             totals = self._totals
             counts = {"truncated": totals.truncated, "skipped": totals.skipped}
             bar.set_postfix(counts, refresh=False)
@@ -93,36 +97,36 @@ class GenerationLoop:
 
         await for_each(jobs, work, concurrency)
         if self._held or self._skips:
-            await self._try_server()
+            await self._check_server()
 
-    async def _attempt(self, number: int, prompt: Prompt | None) -> Written | SglEagleError:
+    async def _attempt(self, number: int, prompt: Prompt | None) -> GeneratedSample | SglEagleError:
         try:
             return await self._author.write(number, prompt)
-        except (Unusable, RequestError) as error:
+        except (UnusablePromptError, RequestError) as error:
             if isinstance(error, RequestError) and not error.retryable:
                 raise
             return error
 
-    async def _collect(self, number: int, prompt: Prompt | None) -> None:
+    async def _run_job(self, number: int, prompt: Prompt | None) -> None:
         outcome = await self._attempt(number, prompt)
         if isinstance(outcome, RequestError):
-            # The server is gone, or has just come back, or fails on this prompt alone.
-            async with self._one_at_a_time:
-                await self._try_server()
+            # A canary tells a dead server from one that is back or fails on this prompt alone.
+            async with self._lock:
+                await self._check_server()
             outcome = await self._attempt(number, prompt)
-        async with self._one_at_a_time:
+        async with self._lock:
             if isinstance(outcome, SglEagleError):
                 self._skip(number, outcome)
             else:
                 self._held.append(outcome)
                 if outcome.reasoned or not self._must_reason:
-                    self._keep()
+                    self._append_held()
             if self._skips + len(self._held) >= DOUBTS_BEFORE_TRIAL:
-                await self._try_server()
+                await self._check_server()
 
-    async def _try_server(self) -> None:
-        await trial(self._author, self._must_reason)
-        self._keep()
+    async def _check_server(self) -> None:
+        await send_canary(self._author, self._must_reason)
+        self._append_held()
 
     def _skip(self, number: int, cause: SglEagleError) -> None:
         self._skips += 1
@@ -130,7 +134,7 @@ class GenerationLoop:
         if self._totals.skipped <= SKIPS_NAMED:
             say(f"skipped prompt {number + 1}: {cause}")
 
-    def _keep(self) -> None:
+    def _append_held(self) -> None:
         totals = self._totals
         for sample in self._held:
             self._append(sample)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sgl_eagle.check.tags import tags_in
 from sgl_eagle.client.prompts import Prompt
 from sgl_eagle.client.replies import Reply
-from sgl_eagle.datagen.chat_template import Frame, Template, Unusable
+from sgl_eagle.datagen.chat_template import Template, ThinkDelimiters, UnusablePromptError
 
 # A model sometimes spells a word in other tokens than its tokenizer would.
 TOLERANCE = 0.02
@@ -23,56 +23,62 @@ class Usage(NamedTuple):
     response: int
 
 
-class _TurnGuess(NamedTuple):
-    """One guess at what the server took out of the text."""
+class _ReplyLayout(NamedTuple):
+    """One guess at what the server's reasoning parser took out of the generated text."""
 
-    frame: Frame
-    trimmed: bool  # the white space beside the tags
-    counts_end: bool  # the token that ends the reply, in its usage
+    delimiters: ThinkDelimiters
+    trimmed: bool  # whether the server stripped the white space beside the think tags
+    counts_end: bool  # whether the server's usage counts the end-of-turn token
 
 
 class Retokenizer:
     def __init__(self, template: Template) -> None:
         self._template = template
-        # One server treats all replies alike, so the layout that has added up most often is right.
-        self._exact: Counter[_TurnGuess] = Counter()
+        # A server treats all replies alike, so the layout that most often matched its usage wins.
+        self._exact: Counter[_ReplyLayout] = Counter()
 
-    def _layouts(self, reply: Reply) -> Iterator[_TurnGuess]:
+    def _layouts(self, reply: Reply) -> Iterator[_ReplyLayout]:
         template = self._template
         if not reply.reasoning:
-            # A block that the prompt opened must have been closed somewhere.
+            # A think block that the prompt opened must have been closed somewhere.
             unclosed = template.opens_thinking and reply.finished and not tags_in(reply.content)
-            frames = [Frame("", start) for start in template.answer_starts if start or not unclosed]
-        elif not (frames := template.frames):
-            raise Unusable("it has reasoning, but the tokenizer of --target has no think tokens")
+            candidates = [
+                ThinkDelimiters("", start)
+                for start in template.answer_starts
+                if start or not unclosed
+            ]
+        elif not (candidates := template.reasoning_delimiters):
+            raise UnusablePromptError(
+                "it has reasoning, but the tokenizer of --target has no think tokens"
+            )
         for counts_end in (True, False):
-            for frame in frames:
-                spaced = frame != (frame.before.strip(), frame.between.strip())
-                yield _TurnGuess(frame, spaced, counts_end)
+            for delimiters in candidates:
+                spaced = delimiters != (delimiters.before.strip(), delimiters.between.strip())
+                yield _ReplyLayout(delimiters, spaced, counts_end)
 
     @staticmethod
-    def _text(reply: Reply, layout: _TurnGuess) -> str:
+    def _text(reply: Reply, layout: _ReplyLayout) -> str:
         reasoning, content = reply.reasoning, reply.content
         if layout.trimmed:
             reasoning, content = reasoning.strip(), content.lstrip()
-        if not reply.finished and not content:  # It was cut off while thinking.
-            return layout.frame.before + reasoning
-        return layout.frame.before + reasoning + layout.frame.between + content
+        if not reply.finished and not content:  # The reply was cut off while thinking.
+            return layout.delimiters.before + reasoning
+        return layout.delimiters.before + reasoning + layout.delimiters.between + content
 
     def _continuation(self, prompt: str, prompt_ids: list[int], text: str) -> list[int]:
-        """Encoded alone, the text would get a leading space from some tokenizers."""
+        """The ids of `text` after the prompt. Some tokenizers put a space before lone text."""
         ids = self._template.encode(prompt + text)
         if ids[: len(prompt_ids)] == prompt_ids:
             return ids[len(prompt_ids) :]
         return self._template.encode(text)
 
-    def rebuild(self, chat: Prompt, reply: Reply, usage: Usage | None) -> tuple[list[int], ...]:
+    def retokenize(self, chat: Prompt, reply: Reply, usage: Usage | None) -> tuple[list[int], ...]:
         """The ids of the prompt and of the response."""
         template = self._template
         prompt = template.render(chat)
         prompt_ids = template.encode(prompt)
         if usage and usage.prompt != len(prompt_ids):
-            raise Unusable(
+            raise UnusablePromptError(
                 f"the server read {usage.prompt} prompt tokens, and the chat template of --target "
                 f"gives {len(prompt_ids)}. Is it the server's model, with the same template?"
             )
@@ -87,10 +93,10 @@ class Retokenizer:
             layout = self._choose(counts, usage.response)
         ids = encoded[texts[layout]]
         if template.decode(prompt_ids + ids) != template.decode(prompt_ids) + texts[layout]:
-            raise Unusable("its text does not come back the same through the tokenizer")
+            raise UnusablePromptError("its text does not come back the same through the tokenizer")
         return prompt_ids, ids + end
 
-    def _choose(self, counts: dict[_TurnGuess, int], written: int) -> _TurnGuess:
+    def _choose(self, counts: dict[_ReplyLayout, int], written: int) -> _ReplyLayout:
         self._exact.update(layout for layout, count in counts.items() if count == written)
         ranked = sorted(counts, key=lambda layout: -self._exact[layout])
         for layout in ranked:
@@ -98,4 +104,6 @@ class Retokenizer:
                 return layout
         found = counts[ranked[0]]
         hint = " Is reasoning being dropped on the way?" if found < 0.8 * written else ""
-        raise Unusable(f"the server wrote {written} tokens, and its text has {found}.{hint}")
+        raise UnusablePromptError(
+            f"the server wrote {written} tokens, and its text has {found}.{hint}"
+        )

@@ -5,7 +5,7 @@ A shard holds whole samples, end to end, one row per token:
     tokens [rows]            layers [rows, 3 * hidden]        final [rows, hidden]
     ids [samples]            lengths [samples]                prompt_lengths [samples]
 
-`layers` is the drafter's input, and `final` is what the target's head reads. Both are bfloat16.
+`layers` is the drafter's input, and `final` is what the target's LM head reads. Both are bf16.
 """
 
 import json
@@ -115,11 +115,11 @@ class StatesWriter:
         }
         try:
             save_file(tensors, self._partial, metadata={"format": FORMAT, "version": str(VERSION)})
-        except SafetensorError as error:  # It reports a full disk as its own error.
+        except SafetensorError as error:  # safetensors reports a full disk as its own error.
             raise SglEagleError(f"cannot write {self._folder}: {error}") from None
         # safetensors makes its files private. Whoever may read the manifest may read the shards.
         self._partial.chmod((self._folder / "manifest.json").stat().st_mode & 0o666)
-        # No other shard's samples can give this name.
+        # A sample is in one shard only, so the smallest id makes a unique name.
         name = f"shard-{min(sample.id for sample in samples):08d}.safetensors"
         publish(self._partial, self._folder / name)
         self._pending, self._bytes = [], 0

@@ -11,8 +11,9 @@ from sgl_eagle.bench.report.advice import advise
 from sgl_eagle.bench.report.intervals import Estimate, ratio_of_sums
 from sgl_eagle.bench.report.notes import warnings
 from sgl_eagle.bench.report.summary import summarise
-from sgl_eagle.bench.sweep.counters import cell_drafts, prometheus_counters, sglang_counters
+from sgl_eagle.bench.sweep.counters import cell_drafts
 from sgl_eagle.bench.sweep.results import CellDrafts
+from sgl_eagle.client.metrics import prometheus_counters, sglang_counters
 
 
 @pytest.mark.parametrize("repeats", [3, 6, 20])

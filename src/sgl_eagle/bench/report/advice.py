@@ -15,7 +15,7 @@ from sgl_eagle.bench.sweep.results import Arm, Results
 @dataclass(frozen=True)
 class Advice:
     findings: list[str]
-    # None for servers that the sweep did not start, or if the figures settle nothing yet.
+    # The `serve` command to use. None with --url, or if the figures settle nothing yet.
     serve: str | None
     reason: str | None
 
@@ -23,7 +23,7 @@ class Advice:
 @dataclass(frozen=True)
 class _Candidate:
     arm: Arm
-    gain: float
+    gain: float  # the sum over the concurrency levels of the log ratio to the baseline
     threshold: int | None
 
 
@@ -38,7 +38,7 @@ def _finding(rows: Sequence[Row], baseline: str) -> str:
     return text if faster and slower else f"{text} No crossover was found."
 
 
-def _choice(arm: Arm, rows: Sequence[Row]) -> _Candidate | None:
+def _candidate(arm: Arm, rows: Sequence[Row]) -> _Candidate | None:
     """The arm, capped below the first level at which it loses. None if it then never wins."""
     if any(row.verdict == FAILED for row in rows):
         return None
@@ -68,11 +68,11 @@ def advise(results: Results, rows: Sequence[Row]) -> Advice:
     verdicts = {row.verdict for row in rows} - {None, UNKNOWN, FAILED}
     if baseline.url or not verdicts or len(results.cells) < results.planned_cells:
         return Advice(findings, None, None)
-    choices = [choice for arm in arms if (choice := _choice(arm, compared[arm.name]))]
-    if not choices:
+    candidates = [each for arm in arms if (each := _candidate(arm, compared[arm.name]))]
+    if not candidates:
         reason = "No arm was shown to pay at these loads"
         return Advice(findings, _serve_line(results, baseline), reason)
-    best = max(choices, key=lambda choice: choice.gain)
+    best = max(candidates, key=lambda each: each.gain)
     reason = f"{best.arm.name} gained most over these loads, and was not shown to lose at any"
     if best.threshold is not None:
         reason = (
@@ -80,10 +80,10 @@ def advise(results: Results, rows: Sequence[Row]) -> Advice:
             "it there; add that as an arm to measure it"
         )
     # auto follows traffic that the sweep did not try, so it wins unless it was shown to lose.
-    for choice in choices:
-        own = [row.ratio_to_best_other for row in compared[choice.arm.name]]
+    for each in candidates:
+        own = [row.ratio_to_best_other for row in compared[each.arm.name]]
         beaten = any(ratio and ratio.verdict == SLOWER for ratio in own)
-        if kind_of(choice.arm.name) == "auto" and choice.threshold is None and not beaten:
-            best, reason = choice, f"{choice.arm.name} pays, and no arm was shown to beat it"
+        if kind_of(each.arm.name) == "auto" and each.threshold is None and not beaten:
+            best, reason = each, f"{each.arm.name} pays, and no arm was shown to beat it"
             break
     return Advice(findings, _serve_line(results, best.arm, best.threshold), reason)

@@ -19,7 +19,7 @@ from sgl_eagle.bench.sweep.results import Results
 _COLOURS = ["#555555", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _MARKERS = "osD^vPX<>"
 _STYLE: Any = {
-    "text.parse_math": False,  # Names are the user's text.
+    "text.parse_math": False,  # A $ in an arm's or a model's name must stay text.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -33,7 +33,7 @@ Panel = Callable[[Axes, Results, Sequence[Row]], None]
 
 
 def _series(results: Results, rows: Sequence[Row]) -> Iterator[tuple[list[Row], dict[str, Any]]]:
-    """Each arm's rows, and its look, which is the same in every plot."""
+    """Each arm's rows, and its line style, which is the same in every plot."""
     for number, arm in enumerate(results.settings.arms):
         if own := [row for row in rows if row.arm == arm.name]:
             colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
@@ -51,8 +51,8 @@ def _concurrency_axis(axes: Axes, rows: Sequence[Row]) -> None:
 
 
 def _throughput(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
-    for own, look in _series(results, rows):
-        axes.plot([r.concurrency for r in own], [r.tokens_per_second for r in own], **look)
+    for own, style in _series(results, rows):
+        axes.plot([r.concurrency for r in own], [r.tokens_per_second for r in own], **style)
     _concurrency_axis(axes, rows)
     axes.set_ylim(bottom=0)
     axes.set_ylabel("Output tokens/s")
@@ -61,16 +61,16 @@ def _throughput(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
 def _ratio(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
     axes.axhline(1, color=_COLOURS[0], linewidth=1)
     series = list(_series(results, [row for row in rows if row.ratio]))
-    for number, (own, look) in enumerate(series):
-        # Moved apart a little, so that the bars do not hide each other.
-        shift = 1.04 ** (number - (len(series) - 1) / 2)
+    for number, (own, style) in enumerate(series):
+        # The arms are moved apart a little, so that their error bars do not overlap.
+        offset = 1.04 ** (number - (len(series) - 1) / 2)
         ratios = [row.ratio for row in own if row.ratio]
         bars = [
             [ratio.value - (ratio.low or ratio.value) for ratio in ratios],
             [(ratio.high or ratio.value) - ratio.value for ratio in ratios],
         ]
-        places = [row.concurrency * shift for row in own]
-        axes.errorbar(places, [r.value for r in ratios], bars, capsize=2, elinewidth=1, **look)
+        places = [row.concurrency * offset for row in own]
+        axes.errorbar(places, [r.value for r in ratios], bars, capsize=2, elinewidth=1, **style)
     # One wild interval must not flatten the rest.
     low, high = axes.get_ylim()
     most = max([1, *(row.ratio.value for row in rows if row.ratio)])
@@ -80,12 +80,12 @@ def _ratio(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
 
 
 def _per_user(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
-    for own, look in _series(results, [row for row in rows if row.tokens_per_second_per_user]):
+    for own, style in _series(results, [row for row in rows if row.tokens_per_second_per_user]):
         points = [(row.tokens_per_second_per_user or 0, row.tokens_per_second) for row in own]
-        axes.plot(*zip(*points, strict=True), **look)
+        axes.plot(*zip(*points, strict=True), **style)
         for row, point in zip(own, points, strict=True):
-            style = {"color": look["color"], "fontsize": "x-small"}
-            axes.annotate(str(row.concurrency), point, (4, 4), textcoords="offset points", **style)
+            label = {"color": style["color"], "fontsize": "x-small"}
+            axes.annotate(str(row.concurrency), point, (4, 4), textcoords="offset points", **label)
     axes.set_xlim(left=0)
     axes.set_ylim(bottom=0)
     axes.set_xlabel("Tokens/s per user (labels give the concurrency)")
@@ -94,10 +94,10 @@ def _per_user(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
 
 def _acceptance(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
     points, depth = {row.point for row in rows}, 0
-    for own, look in _series(results, rows):
+    for own, style in _series(results, rows):
         cells = [cell for cell in results.cells if cell.arm == own[0].arm and cell.point in points]
         if shares := acceptance_by_position(cells):
-            axes.plot(range(1, len(shares) + 1), shares, **look)
+            axes.plot(range(1, len(shares) + 1), shares, **style)
             depth = max(depth, len(shares))
     if not depth:
         axes.text(0.5, 0.5, "No arm reported drafts", ha="center", transform=axes.transAxes)

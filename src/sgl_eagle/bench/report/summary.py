@@ -59,7 +59,7 @@ def _total(lists: Iterable[Sequence[int]]) -> list[int]:
 
 
 def acceptance_by_position(cells: Iterable[Cell]) -> list[float]:
-    """Of the rounds that drafted a position, the share that accepted it."""
+    """The acceptance rate of each draft position, among the rounds that drafted it."""
     drafts = [cell.drafts for cell in cells if cell.drafts]
     proposed = _total(each.proposed_by_position for each in drafts)
     accepted = _total(each.accepted_by_position for each in drafts)
@@ -77,6 +77,7 @@ def accept_length(cells: Iterable[Cell]) -> Estimate | None:
 
 
 def _served(cell: Cell) -> list[tuple[int, float, float]]:
+    """Each successful request's tokens, and the times of its first and last token in ms."""
     requests = zip(cell.tokens, cell.first_token_ms, cell.last_token_ms, strict=True)
     return [request for request in requests if request[0]]
 
@@ -85,18 +86,18 @@ def _percentile(values: Sequence[float], percent: int) -> float | None:
     return float(np.percentile(values, percent)) if values else None
 
 
-def _share(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+def _quotient(numerator: float, denominator: float) -> float | None:
+    return numerator / denominator if denominator else None
 
 
 def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
     served = [request for cell in cells for request in _served(cell)]
-    first = [first for _, first, _ in served]
+    ttft = [first for _, first, _ in served]
     decodes = [(tokens - 1, last - first) for tokens, first, last in served if tokens > 1]
-    per_token = [ms / tokens for tokens, ms in decodes]
+    tpot = [ms / tokens for tokens, ms in decodes]
     output = sum(tokens for tokens, _, _ in served)
     drafts = [cell.drafts for cell in cells if cell.drafts]
-    told = [each for each in drafts if each.proposed_by_position or each.switches is not None]
+    with_depth = [each for each in drafts if each.proposed_by_position or each.switches is not None]
     switches = [each.switches for each in drafts if each.switches is not None]
     return Row(
         *point,
@@ -104,19 +105,20 @@ def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
         repeats=len({cell.repeat for cell in cells}),
         requests=sum(len(cell.outputs) for cell in cells),
         failed=sum(cell.failed for cell in cells),
-        prompt_tokens=_share(sum(cell.prompt_tokens for cell in cells), len(served)),
-        output_tokens=_share(output, len(served)),
+        prompt_tokens=_quotient(sum(cell.prompt_tokens for cell in cells), len(served)),
+        output_tokens=_quotient(output, len(served)),
         tokens_per_second=output / sum(cell.seconds for cell in cells),
-        tokens_per_second_per_user=_share(
+        tokens_per_second_per_user=_quotient(
             1000 * sum(tokens for tokens, _ in decodes), sum(ms for _, ms in decodes)
         ),
-        first_token_ms_median=_percentile(first, 50),
-        first_token_ms_p99=_percentile(first, 99),
-        per_token_ms_median=_percentile(per_token, 50),
-        per_token_ms_p99=_percentile(per_token, 99),
+        first_token_ms_median=_percentile(ttft, 50),
+        first_token_ms_p99=_percentile(ttft, 99),
+        per_token_ms_median=_percentile(tpot, 50),
+        per_token_ms_p99=_percentile(tpot, 99),
         accept_length=accept_length(cells),
-        mean_depth=_share(
-            sum(sum(each.proposed_by_position) for each in told), sum(each.rounds for each in told)
+        mean_depth=_quotient(
+            sum(sum(each.proposed_by_position) for each in with_depth),
+            sum(each.rounds for each in with_depth),
         ),
         switches=sum(switches) if switches else None,
         acceptance_by_position=acceptance_by_position(cells),
@@ -124,7 +126,7 @@ def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
 
 
 def _speed_ratio(
-    above: Sequence[Sequence[Cell]], below: Sequence[Sequence[Cell]]
+    numerators: Sequence[Sequence[Cell]], denominators: Sequence[Sequence[Cell]]
 ) -> Estimate | None:
     def tokens(sides: Sequence[Sequence[Cell]]) -> list[list[float]]:
         return [[sum(cell.tokens) for cell in cells] for cells in sides]
@@ -132,7 +134,9 @@ def _speed_ratio(
     def seconds(sides: Sequence[Sequence[Cell]]) -> list[list[float]]:
         return [[cell.seconds for cell in cells] for cells in sides]
 
-    return ratio_of_sums(tokens(above) + seconds(below), tokens(below) + seconds(above))
+    return ratio_of_sums(
+        tokens(numerators) + seconds(denominators), tokens(denominators) + seconds(numerators)
+    )
 
 
 def _compare(row: Row, pairs: Pairs) -> None:
@@ -141,11 +145,11 @@ def _compare(row: Row, pairs: Pairs) -> None:
     # A server that refuses work can look fast, so no winner is named.
     failed = any(cell.failed for cell in (*ours, *theirs))
     row.verdict = FAILED if failed or not row.ratio else row.ratio.verdict
-    waits = [
+    median_ttfts = [
         [_percentile([first for _, first, _ in _served(cell)], 50) or 0 for cell in cells]
         for cells in (ours, theirs)
     ]
-    row.first_token_ratio = ratio_of_sums(waits[:1], waits[1:])
+    row.first_token_ratio = ratio_of_sums(median_ttfts[:1], median_ttfts[1:])
     same = [
         a == b
         for cell, baseline in pairs.values()

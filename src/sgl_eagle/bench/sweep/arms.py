@@ -18,7 +18,7 @@ _KINDS = {
     "stock": ["--speculation=on", STOCK],
     "stock-adaptive": ["--speculation=on", STOCK, "--speculative-adaptive"],
 }
-# A setting's flag, its least value and the kinds that take it.
+# A setting's flag, its minimum, and the kinds of arm that take it.
 _SETTINGS = {
     "depth": ("--speculative-num-steps", 1, ("on", "auto", "stock")),
     "threshold": (THRESHOLD, 0, ("on", "auto")),
@@ -63,7 +63,7 @@ def started_arms(names: Sequence[str], depths: Sequence[int] = ()) -> list[Arm]:
 
 
 def running_arms(addresses: Sequence[str]) -> list[Arm]:
-    """Each is URL or NAME=URL. The baseline is the one named off, or else the first."""
+    """Each address is URL or NAME=URL. The baseline is the one named off, or else the first."""
     arms = []
     for address in addresses:
         name, url = address.split("=", 1) if re.match(r"[^/=]+=", address) else ("", address)

@@ -160,13 +160,13 @@ class Results(_Record):
     groups: list[list[str]]
     # Whether a group's servers are up together. If not, they run in turn.
     interleaved: bool
-    # Sizes the padding for `context`. Measured once, so that all arms get the same text.
+    # This ratio sizes the padding for `context`. It is measured once, so all arms get one text.
     characters_per_token: float | None = None
     # What each arm's server says of itself.
     servers: dict[str, dict[str, Any]] = {}
     starts: list[Start] = []
     cells: list[Cell] = []
-    # Cells that a kill or a crash parted from their partners. They are measured again.
+    # Cells of blocks that a kill or a crash left unfinished. Those blocks are measured again.
     set_aside: list[Cell] = []
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Run what a sweep still lacks: bring each shift's servers up, warm them, measure and save."""
+"""Run what a sweep still lacks: start each group of servers, warm up, measure and save."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ class Sweep:
     results: Results
     workload: Workload
     hardware: Hardware
-    # By arm. Empty if the servers already run.
+    # The launch plans by arm. Empty if the servers already run.
     plans: dict[str, Plan]
     api_key: str | None
     timeout: float
@@ -35,16 +35,16 @@ class Sweep:
         set_aside_unfinished(results)
         if results.cells:
             say(f"{len(results.cells)} of {results.planned_cells} cells are in {self.folder}")
-        for shift in remaining(results):
+        for group in remaining(results):
             with contextlib.ExitStack() as stack:
                 endpoints = {
-                    arm: self._bring_up(arm, slot, stack) for slot, arm in enumerate(shift.arms)
+                    arm: self._start_arm(arm, slot, stack) for slot, arm in enumerate(group.arms)
                 }
-                self._warm(shift, endpoints)
-                self._measure(shift, endpoints)
+                self._warm_up(group, endpoints)
+                self._measure(group, endpoints)
             results.save(self.folder)
 
-    def _bring_up(self, arm: str, slot: int, stack: contextlib.ExitStack) -> Endpoint:
+    def _start_arm(self, arm: str, slot: int, stack: contextlib.ExitStack) -> Endpoint:
         results, settings = self.results, self.results.settings
         if url := next(each.url for each in settings.arms if each.name == arm):
             endpoint = asyncio.run(Endpoint.connect(url, self.api_key, settings.model))
@@ -60,17 +60,17 @@ class Sweep:
                 "temperature. Measure it at --temperature 0."
             )
         known = results.servers.setdefault(arm, endpoint.facts)
-        # The limit can follow the free memory at each start, and the report shows where it binds.
+        # The request limit depends on the free memory at each start, so it may differ on resuming.
         limit = {"request_limit": None}
         check_unchanged(known | limit, endpoint.facts | limit, f"{arm} was first measured with")
         if any(settings.context) and results.characters_per_token is None:
-            sample = self.workload.background(4000, seed=0)
+            sample = self.workload.padding(4000, seed=0)
             results.characters_per_token = asyncio.run(endpoint.characters_per_token(sample))
         return endpoint
 
     def _cell(self, arm: str, endpoint: Endpoint, block: Block) -> Cell:
-        scale = self.results.characters_per_token or 0
-        bodies = self.workload.requests(block.point, block.repeat, scale)
+        characters_per_token = self.results.characters_per_token or 0
+        bodies = self.workload.requests(block.point, block.repeat, characters_per_token)
         try:
             return asyncio.run(measure(endpoint, arm, block, bodies, self.timeout))
         except RequestError as error:
@@ -83,9 +83,9 @@ class Sweep:
                 f"{log}Finished cells are saved, and the same command resumes."
             ) from None
 
-    def _warm(self, shift: ServerGroup, endpoints: dict[str, Endpoint]) -> None:
-        """Each load once: kernels are tuned by shape, and a depth policy learns by batch size."""
-        points = sorted({block.point for block in shift.blocks})
+    def _warm_up(self, group: ServerGroup, endpoints: dict[str, Endpoint]) -> None:
+        """Run each load once: kernels autotune by shape, and `auto` learns by batch size."""
+        points = sorted({block.point for block in group.blocks})
         with progress("warm-up", len(points) * len(endpoints), unit="cell") as bar:
             for point in points:
                 for arm, endpoint in endpoints.items():
@@ -104,10 +104,10 @@ class Sweep:
                 f"every warm-up request to {arm} failed{context}: {next(iter(cell.errors))}"
             )
 
-    def _measure(self, shift: ServerGroup, endpoints: dict[str, Endpoint]) -> None:
+    def _measure(self, group: ServerGroup, endpoints: dict[str, Endpoint]) -> None:
         results = self.results
         with progress("sweep", results.planned_cells, len(results.cells), unit="cell") as bar:
-            for block in shift.blocks:
+            for block in group.blocks:
                 for arm in block.arms:
                     cell = self._cell(arm, endpoints[arm], block)
                     results.cells.append(cell)

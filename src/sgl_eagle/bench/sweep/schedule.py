@@ -61,13 +61,13 @@ def _spread(settings: SweepSettings) -> list[tuple[float, Point, int]]:
 
 
 def _rotated(arms: Sequence[str], repeat: int) -> tuple[str, ...]:
-    """Each arm takes each place in turn. Every other cycle runs backwards, to vary neighbours."""
+    """A Latin square of the arms. Every other cycle runs backwards, to vary the neighbours."""
     cycle, first = divmod(repeat, len(arms))
     order = (*arms[first:], *arms[:first])
     return order[::-1] if cycle % 2 else order
 
 
-def shifts(results: Results) -> list[ServerGroup]:
+def server_groups(results: Results) -> list[ServerGroup]:
     spread = _spread(results.settings)
     if results.interleaved:
         return [
@@ -76,7 +76,7 @@ def shifts(results: Results) -> list[ServerGroup]:
             )
             for group, arms in enumerate(results.groups)
         ]
-    # In turn: half the repeats on the way out and half on the way back, so a steady drift cancels.
+    # Arms that run in turn go in ABBA order, with half the repeats each way, so drift cancels.
     (arms,) = results.groups
     out = [Block(0, p, r, (arm,)) for arm in arms for when, p, r in spread if when <= 0.5]
     back = [Block(0, p, r, (arm,)) for arm in arms[::-1] for when, p, r in spread if when > 0.5]
@@ -85,17 +85,17 @@ def shifts(results: Results) -> list[ServerGroup]:
 
 
 def remaining(results: Results) -> list[ServerGroup]:
-    """The blocks that lack a cell."""
+    """The groups of servers with work left, each with only its blocks that lack a cell."""
     done = set(map(key_of, results.cells))
     left = [
-        ServerGroup(shift.arms, tuple(block for block in shift.blocks if not block.keys <= done))
-        for shift in shifts(results)
+        ServerGroup(group.arms, tuple(block for block in group.blocks if not block.keys <= done))
+        for group in server_groups(results)
     ]
-    return [shift for shift in left if shift.blocks]
+    return [group for group in left if group.blocks]
 
 
 def set_aside_unfinished(results: Results) -> None:
     """A block is run again whole: its cells cannot be compared across a restart."""
-    again = {key for shift in remaining(results) for block in shift.blocks for key in block.keys}
+    again = {key for group in remaining(results) for block in group.blocks for key in block.keys}
     results.set_aside += [cell for cell in results.cells if key_of(cell) in again]
     results.cells = [cell for cell in results.cells if key_of(cell) not in again]

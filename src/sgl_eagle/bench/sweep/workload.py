@@ -11,10 +11,10 @@ from typing import Any
 from sgl_eagle.bench.sweep.results import Point, PromptSet, SweepSettings
 from sgl_eagle.client.prompts import Prompt, read_prompts
 
-# Model-written, and never used to train a drafter.
+# These prompts are model-written, and were never used to train a drafter.
 BUILTIN = Path(__file__).with_name("prompts.txt")
-MOST_PROMPTS = 10_000
-WARMUP = -1
+MAX_PROMPTS = 10_000
+WARMUP = -1  # The repeat number of a warm-up cell.
 
 
 def digest(value: Any, length: int = 16) -> str:
@@ -24,7 +24,7 @@ def digest(value: Any, length: int = 16) -> str:
 def choose_prompts(path: Path | None, seed: int) -> tuple[list[Prompt], PromptSet]:
     """A seeded sample in a seeded order, since files are often sorted by topic."""
     numbered = enumerate(read_prompts(path or BUILTIN))
-    sample = heapq.nsmallest(MOST_PROMPTS, numbered, key=lambda each: digest([seed, each[0]]))
+    sample = heapq.nsmallest(MAX_PROMPTS, numbered, key=lambda each: digest([seed, each[0]]))
     prompts = [prompt for _, prompt in sample]
     name = path.name if path else "built-in"
     return prompts, PromptSet(name=name, count=len(prompts), digest=digest(prompts))
@@ -35,10 +35,10 @@ class Workload:
     settings: SweepSettings
     prompts: list[Prompt]
 
-    def background(self, characters: int, seed: int) -> str:
+    def padding(self, characters: int, seed: int) -> str:
         """Other prompts in a random order: real text, which no two requests share as a prefix."""
         rng = random.Random(seed)
-        # The number parts two requests even if there is only one prompt.
+        # The seed in the first line keeps prefixes distinct, even if there is only one prompt.
         lines = [f"Notes {seed}:"]
         length = 0
         while length < characters:
@@ -55,7 +55,7 @@ class Workload:
             *history, question = self.prompts[number % len(self.prompts)]
             seed = int(digest([settings.seed, number], 7), 16)
             if point.context:
-                padding = self.background(round(point.context * characters_per_token), seed)
+                padding = self.padding(round(point.context * characters_per_token), seed)
                 text = f"{padding}\n\nLeave those notes aside.\n\n{question['content']}"
                 question = {"role": "user", "content": text}
             body = {
