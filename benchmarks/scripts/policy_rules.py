@@ -18,51 +18,51 @@ from support.simulation import MACHINES, USELESS, Simulation
 
 # The value of a constant that turns each rule off.
 RULES: dict[str, tuple[object, dict[str, Any]]] = {
-    "cost-optimism": (auto, {"COST_OPTIMISM": 0, "SPARE_COST_OPTIMISM": 0}),
-    "spare-optimism": (auto, {"SPARE_COST_OPTIMISM": auto.COST_OPTIMISM}),
-    "acceptance-optimism": (auto, {"ACCEPTANCE_OPTIMISM": 0}),
-    "least-charge": (auto, {"LEAST_CHARGE": 0}),
+    "cost-ucb": (auto, {"COST_Z": 0, "FULL_BUDGET_COST_Z": 0}),
+    "full-budget-ucb": (auto, {"FULL_BUDGET_COST_Z": auto.COST_Z}),
+    "acceptance-ucb": (auto, {"ACCEPTANCE_Z": 0}),
+    "min-regret": (auto, {"MIN_TRIAL_REGRET": 0}),
     "first-rounds": (auto, {"FIRST_ROUNDS": auto.HOLD_ROUNDS}),
-    "caution": (auto, {"CAUTION": 0}),
-    "alike-bands": (costs, {"_ALIKE_BANDS": 0.05}),
-    "least-step": (costs, {"_LEAST_STEP": -math.inf}),
-    "drift": (costs, {"_DRIFT": 0}),
-    "memory-rounds": (acceptance, {"_MEMORY_ROUNDS": math.inf}),
-    "memory-drafts": (acceptance, {"_MEMORY_DRAFTS": math.inf}),
-    "drag": (bursts, {"_MOST_DRAG": 0}),
-    "most-drag": (bursts, {"_MOST_DRAG": math.inf}),
+    "risk-penalty": (auto, {"MAX_RISK_PENALTY": 0}),
+    "bucket-correlation": (costs, {"_CORRELATION_LENGTH": 0.05}),
+    "min-step": (costs, {"_MIN_STEP": -math.inf}),
+    "process-noise": (costs, {"_PROCESS_STD": 0}),
+    "window-rounds": (acceptance, {"_WINDOW_ROUNDS": math.inf}),
+    "window-drafts": (acceptance, {"_WINDOW_DRAFTS": math.inf}),
+    "tail-penalty": (bursts, {"_MAX_PENALTY": 0}),
+    "tail-penalty-cap": (bursts, {"_MAX_PENALTY": math.inf}),
 }
 
 
-def steady(simulation: Any, chances: list[float], rng: random.Random) -> float:
+def steady(simulation: Any, rates: list[float], rng: random.Random) -> float:
     shares = []
     for load in rng.sample([1, 4, 16, 32, 64], 5):
         batches = [max(1, round(rng.gauss(load, 0.12 * load))) for _ in range(80)]
         rounds = [batch for batch in batches for _ in range(10)]
-        shares.append(simulation.run(rounds, chances).share_of_best)
+        shares.append(simulation.run(rounds, rates).share_of_best)
     return fmean(shares)
 
 
-def burst(simulation: Any, chances: list[float], rng: random.Random) -> float:
+def burst(simulation: Any, rates: list[float], rng: random.Random) -> float:
     seconds: dict[int, Counter[int | None]] = {2**power: Counter() for power in range(7)}
     for load in [*seconds] * 6:
-        texts = simulation.texts(load, chances, 64)
+        texts = simulation.texts(load, rates, 64)
         for fixed in (None, 0, 1, 2, 3):
             seconds[load][fixed] += simulation.burst(texts, fixed)
     return fmean(min(each[depth] for depth in range(4)) / each[None] for each in seconds.values())
 
 
-def change(simulation: Any, chances: list[float], rng: random.Random) -> float:
+def change(simulation: Any, rates: list[float], rng: random.Random) -> float:
     load = rng.choice([1, 8, 32])
-    phases = [(1200, USELESS), (2000, chances), (800, USELESS)]
+    phases = [(1200, USELESS), (2000, rates), (800, USELESS)]
     return fmean(simulation.run([load] * rounds, each).share_of_best for rounds, each in phases)
 
 
 def shares(traffic: Any, args: argparse.Namespace) -> list[float]:
-    cost, chances, noise = MACHINES[args.machine]
+    cost, rates, noise = MACHINES[args.machine]
     clock = {"noise": 0.05, "jump": 1.3} if args.noisy else {"noise": noise}
     return [
-        100 * traffic(Simulation(cost, seed=seed, **clock), chances, random.Random(seed))
+        100 * traffic(Simulation(cost, seed=seed, **clock), rates, random.Random(seed))
         for seed in range(args.seeds)
     ]
 
@@ -77,12 +77,12 @@ def main() -> None:
     if args.seeds < 2:
         parser.error("an interval needs at least 2 seeds")
     for traffic in (steady, burst, change):
-        whole = shares(traffic, args)
-        print(f"{traffic.__name__}: {fmean(whole):.2f} with every rule")
+        baseline = shares(traffic, args)
+        print(f"{traffic.__name__}: {fmean(baseline):.2f} with every rule")
         for rule in args.rules:
             module, values = RULES[rule]
             with patch.multiple(module, **values):
-                losses = [a - b for a, b in zip(whole, shares(traffic, args), strict=True)]
+                losses = [a - b for a, b in zip(baseline, shares(traffic, args), strict=True)]
             error = 1.96 * stdev(losses) / math.sqrt(args.seeds)
             print(f"  {fmean(losses):.2f} ± {error:.2f} lost without {rule}")
 

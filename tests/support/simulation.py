@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -20,8 +21,8 @@ LONG = 21_000
 RESUME = 0.08
 
 
-def tokens_per_round(chances, depth):
-    return sum(math.prod(chances[:position]) for position in range(depth + 1))
+def tokens_per_round(rates, depth):
+    return sum(math.prod(rates[:position]) for position in range(depth + 1))
 
 
 def kimi(batch, context, depth):
@@ -57,7 +58,7 @@ def steep_cpu(batch, context, depth):
     return ((30**4 + (2 * rows) ** 4) ** 0.25 + 2.5 + 0.25 * batch + 0.08 * rows + drafting) / 1000
 
 
-# Each has a cost, the chances of acceptance and the noise of its clock.
+# Each machine has a cost curve, acceptance rates by position, and its clock's standard deviation.
 MACHINES = {
     "kimi": (kimi, GOOD, 0.02),
     "dense": (dense_gpu, GOOD, 0.02),
@@ -68,7 +69,7 @@ MACHINES = {
 
 
 @dataclass
-class Outcome:
+class SimulatedRun:
     tokens: int = 0
     seconds: float = 0
     switches: int = 0
@@ -84,8 +85,8 @@ class Outcome:
 class Simulation:
     """`cost(batch, context, depth)` gives seconds. Results reach the policy `delay` rounds late.
 
-    A neighbour comes and goes, and slows the machine by the factor `jump`. The first round at a new
-    depth reads longer by the factor `cold`.
+    A noisy neighbour comes and goes, and slows the machine by the factor `jump`. The first round
+    at a new depth reads longer by the factor `cold`.
     """
 
     def __init__(
@@ -93,7 +94,8 @@ class Simulation:
     ):
         self._jump, self._cold = jump, cold
         self._crowded, self._warm_depth = False, None
-        self._cost, self._deepest, self._noise, self._delay = cost, deepest, noise, delay
+        self._cost = cache(lambda *point: float(cost(*point)))
+        self._deepest, self._noise, self._delay = deepest, noise, delay
         self._rng = random.Random(seed)
         self._policy = AutoPolicy(deepest)
         self._bursts = Bursts(deepest)
@@ -106,8 +108,17 @@ class Simulation:
     def _decide(self, load):
         return self._policy.decide(load, self._bursts.drag())
 
-    def _accepted(self, chances, depth):
-        return next((n for n in range(depth) if self._rng.random() >= chances[n]), depth)
+    def _accepted(self, rates, count):
+        """`count` draws of the number of accepted drafts, in a chain with these rates."""
+        uniform, draws = self._rng.random, []
+        for _ in range(count):
+            accepted = 0
+            for rate in rates:
+                if uniform() >= rate:
+                    break
+                accepted += 1
+            draws.append(accepted)
+        return draws
 
     def _disturbance(self, depth):
         """The machine's speed wanders, each round jitters, and now and then one stalls."""
@@ -120,13 +131,13 @@ class Simulation:
         return stall * crowding * cold * math.exp(self._slowness + self._rng.gauss(0, self._noise))
 
     def _round(self, left, accept, context):
-        """`accept(request, depth)` counts drafts. Gives the depth, seconds and those counts."""
+        """Returns the depth, the seconds and `accept(depth)`: each request's accepted drafts."""
         self._bursts.record(left)
         round_ = self._schedule.next_round([context] * len(left))
         seconds = self._cost(len(left), context, round_.depth)
         if round_.depth and self._warm_depth == 0:
             seconds += RESUME * self._cost(len(left), context, 0)
-        accepted = [accept(request, round_.depth) for request in left]
+        accepted = accept(round_.depth)
         self._in_flight.append((round_, accepted, seconds * self._disturbance(round_.depth)))
         if len(self._in_flight) > self._delay:
             ended, counts, measured = self._in_flight.popleft()
@@ -135,46 +146,64 @@ class Simulation:
                 self._policy.record_time(ended.load, ended.depth, measured)
         return round_.depth, seconds, accepted
 
-    def texts(self, requests, chances, tokens):
+    def texts(self, requests, rates, tokens):
         """For each request and token, the drafts that would be accepted there. Requests differ."""
-        lucks = [self._rng.gauss(0, 0.08) for _ in range(requests)]
-        own = [[chance + luck for chance in chances] for luck in lucks]
-        return [[self._accepted(each, self._deepest) for _ in range(tokens)] for each in own]
+        offsets = [self._rng.gauss(0, 0.08) for _ in range(requests)]
+        own = [[rate + offset for rate in rates[: self._deepest]] for offset in offsets]
+        return [self._accepted(each, tokens) for each in own]
 
     def burst(self, texts, fixed=None, context=300):
         """Seconds until the last of these requests is written, by the policy or a fixed depth."""
+        if fixed is not None:
+            return self._fixed_burst(texts, fixed, context)
         texts = {next(self._names): text for text in texts}
         left, total = {request: len(text) for request, text in texts.items()}, 0
 
-        def accept(request, depth):
-            return min(depth, texts[request][-left[request]])
+        def accept(depth):
+            runs = [texts[request][-n] for request, n in left.items()]
+            return [run if run < depth else depth for run in runs]
 
         while left:
-            if fixed is None:
-                _, seconds, accepted = self._round(left, accept, context)
-            else:
-                seconds = self._cost(len(left), context, fixed)
-                accepted = [accept(request, fixed) for request in left]
+            _, seconds, accepted = self._round(left, accept, context)
             total += seconds
             after = zip(left.items(), accepted, strict=True)
             left = {request: n - 1 - run for (request, n), run in after if n > 1 + run}
         return total
 
-    def run(self, batches, chances, context=300):
+    def _fixed_burst(self, texts, depth, context):
+        """At a fixed depth no request affects another, so each one's rounds are counted alone."""
+        ending_after = Counter()
+        for text in texts:
+            position, rounds, length = 0, 0, len(text)
+            while position < length:
+                run = text[position]
+                position += 1 + (run if run < depth else depth)
+                rounds += 1
+            ending_after[rounds] += 1
+        batch, total = len(texts), 0
+        for rounds in range(1, max(ending_after) + 1):
+            total += self._cost(batch, context, depth)
+            batch -= ending_after.get(rounds, 0)
+        return total
+
+    def run(self, batches, rates, context=300):
         """One round for each batch size. The outcome is in expectation, given the depths chosen."""
-        outcome = Outcome()
-        for batch in batches:
+        outcome = SimulatedRun()
+        tokens = [tokens_per_round(rates, depth) for depth in range(self._deepest + 1)]
+        for batch, repeats in itertools.groupby(batches):
             endless = dict.fromkeys(range(batch), 10**9)
-            depth, seconds, _ = self._round(
-                endless, lambda _, depth: self._accepted(chances, depth), context
-            )
-            tokens = tokens_per_round(chances, depth)
-            outcome.tokens += batch * tokens
-            outcome.seconds += seconds
-            outcome.depths[depth] += 1
-            outcome.switches += self._depth not in (None, depth)
-            self._depth = depth
-            for fixed in range(self._deepest + 1):
-                rounds = tokens / tokens_per_round(chances, fixed)
-                outcome.fixed_seconds[fixed] += rounds * self._cost(batch, context, fixed)
+            costs = [self._cost(batch, context, fixed) for fixed in range(self._deepest + 1)]
+
+            def accept(depth, batch=batch):
+                return self._accepted(rates[:depth], batch)
+
+            for _ in repeats:
+                depth, seconds, _ = self._round(endless, accept, context)
+                outcome.tokens += batch * tokens[depth]
+                outcome.seconds += seconds
+                outcome.depths[depth] += 1
+                outcome.switches += self._depth not in (None, depth)
+                self._depth = depth
+                for fixed, cost in enumerate(costs):
+                    outcome.fixed_seconds[fixed] += tokens[depth] / tokens[fixed] * cost
         return outcome

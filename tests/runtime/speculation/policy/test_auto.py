@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
@@ -25,6 +26,15 @@ MISSES_A_GAIN = pytest.mark.xfail(
 )
 
 
+@cache
+def steady_loads(machine, delay, seed):
+    """One cold start's outcome at each batch size. The cases of 1 and 3 seeds share their first."""
+    cost, rates, noise = MACHINES[machine]
+    simulation = Simulation(cost, noise=noise, delay=delay, seed=seed)
+    batches = random.Random(delay).sample(BATCHES, len(BATCHES))
+    return {batch: simulation.run([batch] * 1000, rates) for batch in batches}
+
+
 @pytest.mark.parametrize("seeds", [1, 3])
 @pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("machine", MACHINES)
@@ -32,10 +42,9 @@ def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay, 
     """From a cold start, and with every trial counted."""
     if (machine, delay, seeds) == ("cpu", 0, 1):
         request.applymarker(MISSES_A_GAIN)
-    cost, chances, noise = MACHINES[machine]
-    starts = [Simulation(cost, noise=noise, delay=delay, seed=delay + 2 * n) for n in range(seeds)]
-    for batch in random.Random(delay).sample(BATCHES, len(BATCHES)):
-        outcomes = [each.run([batch] * 1000, chances) for each in starts]
+    starts = [steady_loads(machine, delay, seed=delay + 2 * n) for n in range(seeds)]
+    for batch in BATCHES:
+        outcomes = [each[batch] for each in starts]
         assert np.median([each.share_of_best for each in outcomes]) > 0.97, batch
         assert min(each.fixed_seconds[0] / each.seconds for each in outcomes) > 0.97, batch
 
@@ -43,10 +52,10 @@ def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay, 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_sudden_crowd_is_drafted_for_only_until_that_is_timed(seed):
     """What one user taught says to draft, and for 64 that takes nearly four plain steps."""
-    cost, chances, noise = MACHINES["steep-cpu"]
+    cost, rates, noise = MACHINES["steep-cpu"]
     simulation = Simulation(cost, noise=noise, seed=seed)
-    assert simulation.run([1] * 200, chances).depths[0] < 20
-    assert simulation.run([64] * 8, chances).depths[0] >= 3
+    assert simulation.run([1] * 200, rates).depths[0] < 20
+    assert simulation.run([64] * 8, rates).depths[0] >= 3
 
 
 def small_cpu(batch, context, depth):
@@ -56,23 +65,35 @@ def small_cpu(batch, context, depth):
     return (18 + max(20, 8 + 0.8 * rows) + 0.5 * rows + 0.9 * batch + drafting) / 1000
 
 
+def time_a_burst(simulation, texts, depths=(None, 0, 1, 2, 3)):
+    """The burst's seconds at each fixed depth, and under the policy as depth None."""
+    return {fixed: simulation.burst(texts, fixed) for fixed in depths}
+
+
+@cache
+def repeated_bursts(cost, rates, noise, tokens, seed):
+    """One cold start's seconds at each batch size. The cases of 1 and 3 seeds share their first."""
+    simulation = Simulation(cost, noise=noise, seed=seed)
+    seconds = {batch: Counter() for batch in (1, 4, 16, 32, 64)}
+    for batch, total in seconds.items():
+        for _ in range(max(12, 100 // batch)):
+            total.update(time_a_burst(simulation, simulation.texts(batch, rates, tokens)))
+    return seconds
+
+
 @pytest.mark.parametrize("seeds", [1, 3])
 @pytest.mark.parametrize(
-    ("cost", "chances", "noise", "tokens"),
+    ("cost", "rates", "noise", "tokens"),
     [(small_cpu, FAIR, 0.08, 64), (kimi, GOOD, 0.02, 128), (dense_gpu, GOOD, 0.02, 128)],
 )
 def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(
-    cost, chances, noise, tokens, seeds, request
+    cost, rates, noise, tokens, seeds, request
 ):
     if (cost, seeds) == (kimi, 1):
         request.applymarker(MISSES_A_GAIN)
-    starts = [Simulation(cost, noise=noise, seed=seed) for seed in range(seeds)]
-    for batch in (1, 4, 16, 32, 64):
-        seconds = Counter()
-        for simulation in starts * max(12, 100 // batch):
-            texts = simulation.texts(batch, chances, tokens)
-            for fixed in (None, 0, 1, 2, 3):
-                seconds[fixed] += simulation.burst(texts, fixed)
+    starts = [repeated_bursts(cost, tuple(rates), noise, tokens, seed) for seed in range(seeds)]
+    for batch in starts[0]:
+        seconds = sum((each[batch] for each in starts), Counter())
         assert seconds[0] / seconds[None] > 0.98, batch
         assert min(seconds.values()) / seconds[None] > 0.97, batch
 
@@ -98,9 +119,7 @@ def test_a_few_bursts_at_each_load_are_enough_when_the_speed_jumps():
         for batch in seconds:
             simulation.burst(simulation.texts(batch, FAIR, 24))
         for batch in [*seconds] * 6:
-            texts = simulation.texts(batch, FAIR, 64)
-            for fixed in (None, 0, 1, 2, 3):
-                seconds[batch][fixed] += simulation.burst(texts, fixed)
+            seconds[batch].update(time_a_burst(simulation, simulation.texts(batch, FAIR, 64)))
     for batch, each in seconds.items():
         assert each[0] / each[None] > 0.98, batch
         assert min(each.values()) / each[None] > 0.97, batch
@@ -120,9 +139,7 @@ def test_a_burst_takes_the_shallower_of_two_depths_whose_rounds_tie():
     simulation = Simulation(tie, noise=0.01)
     seconds = Counter()
     for _ in range(12):
-        texts = simulation.texts(16, GOOD, 128)
-        for fixed in (None, 1, 3):
-            seconds[fixed] += simulation.burst(texts, fixed)
+        seconds.update(time_a_burst(simulation, simulation.texts(16, GOOD, 128), (None, 1, 3)))
     assert seconds[1] < seconds[3] * 0.9
     assert seconds[None] < (seconds[1] + seconds[3]) / 2
 
@@ -138,24 +155,24 @@ def test_the_crossover_moves_with_the_context_length():
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_load_that_keeps_moving(machine):
-    cost, chances, noise = MACHINES[machine]
+    cost, rates, noise = MACHINES[machine]
     rng, batches = random.Random(0), [1]
     for step in range(6000):
         wanted = 1 + 60 * (1 - math.cos(step / 480))
         change = rng.choice([-1, 1, np.sign(wanted - batches[-1])]) * (rng.random() < 0.4)
         batches.append(max(1, batches[-1] + int(change)))
-    assert Simulation(cost, noise=noise).run(batches, chances).share_of_best > 0.97
+    assert Simulation(cost, noise=noise).run(batches, rates).share_of_best > 0.97
 
 
 @pytest.mark.parametrize("batch", [1, 8, 64])
 @pytest.mark.parametrize("machine", MACHINES)
 def test_backs_off_from_a_useless_drafter_and_comes_back(machine, batch):
-    cost, chances, noise = MACHINES[machine]
+    cost, rates, noise = MACHINES[machine]
     simulation = Simulation(cost, noise=noise)
     assert simulation.run([batch] * 1500, USELESS).share_of_best > 0.97
     assert simulation.run([batch] * 1500, USELESS).share_of_best > 0.99
-    simulation.run([batch] * 1500, chances)
-    assert simulation.run([batch] * 1500, chances).share_of_best > 0.97
+    simulation.run([batch] * 1500, rates)
+    assert simulation.run([batch] * 1500, rates).share_of_best > 0.97
     simulation.run([batch] * 1000, USELESS)
     assert simulation.run([batch] * 1000, USELESS).share_of_best > 0.97
 

@@ -5,14 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from sgl_eagle.runtime.speculation.policy.costs import Costs
+from sgl_eagle.runtime.speculation.policy.costs import CostEstimator
 from sgl_eagle.runtime.speculation.policy.depths import Load
 
 ONE = Load(0, 0)
 
 
 def known(*loads):
-    costs = Costs(3)
+    costs = CostEstimator(3)
     for load in loads:
         costs.add(load)
     return costs
@@ -27,7 +27,7 @@ def deepest(costs, load):
     return costs.mean(load)[3] - costs.mean(load)[0]
 
 
-def test_a_measurement_informs_near_bands_more_than_far_ones():
+def test_a_measurement_informs_near_buckets_more_than_far_ones():
     near, far = Load(1, 0), Load(12, 3)
     costs = known(ONE, near, far)
     before = deepest(costs, far)
@@ -37,7 +37,7 @@ def test_a_measurement_informs_near_bands_more_than_far_ones():
     assert costs.std(ONE, 0)[3] < costs.std(near, 0)[3] < costs.std(far, 0)[3]
 
 
-def test_a_new_band_starts_between_its_neighbours():
+def test_a_new_bucket_starts_between_its_neighbours():
     costs = known(ONE, Load(4, 0))
     measure(costs, ONE, 0.3)
     measure(costs, Load(4, 0), 0.7)
@@ -55,7 +55,7 @@ def test_a_draft_that_measures_as_free_still_costs_something():
 def test_whatever_the_clock_says_the_estimates_stay_finite(seed):
     rng = random.Random(seed)
     loads = rng.sample([Load(batch, context) for batch in range(16) for context in range(6)], 30)
-    costs = Costs(3)
+    costs = CostEstimator(3)
     for count, new in enumerate(loads, 1):
         costs.add(new)
         for _ in range(20):

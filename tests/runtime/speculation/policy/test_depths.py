@@ -7,7 +7,7 @@ from sgl_eagle.runtime.speculation.policy.depths import (
     Load,
     Round,
     Schedule,
-    batch_band,
+    batch_bucket,
     graph_sizes,
 )
 
@@ -26,10 +26,10 @@ def test_a_decision_holds_until_it_runs_out_or_the_load_changes():
     assert asked == [Load(4, 0), Load(4, 0), Load(5, 0), Load(5, 1)]
 
 
-def test_bands_of_batch_size_are_consecutive_and_end_at_powers_of_two():
-    bands = [[*sizes] for _, sizes in itertools.groupby(range(1, 65), batch_band)]
-    assert [band[-1] for band in bands] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]
-    assert [batch_band(band[0]) for band in bands] == list(range(12))
+def test_buckets_of_batch_size_are_consecutive_and_end_at_powers_of_two():
+    buckets = [[*sizes] for _, sizes in itertools.groupby(range(1, 65), batch_bucket)]
+    assert [bucket[-1] for bucket in buckets] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]
+    assert [batch_bucket(bucket[0]) for bucket in buckets] == list(range(12))
 
 
 @pytest.mark.parametrize("seed", range(20))

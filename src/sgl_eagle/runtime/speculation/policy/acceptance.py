@@ -1,4 +1,4 @@
-"""The tokens that a round gives at each depth, and how surely the depth policy knows it."""
+"""The expected tokens per round at each depth, estimated from the drafts that were accepted."""
 
 import copy
 from collections.abc import Sequence
@@ -6,41 +6,42 @@ from typing import Self
 
 import numpy as np
 
-# Acceptance is forgotten over this many rounds, or sooner if this many new drafts replace it.
-_MEMORY_ROUNDS = 400
-_MEMORY_DRAFTS = 2000
+# Old drafts lose weight exponentially over this many rounds, or sooner if this many new drafts
+# replace them.
+_WINDOW_ROUNDS = 400
+_WINDOW_DRAFTS = 2000
 
 
 class AcceptanceEstimator:
-    """The chance that the draft at each position is accepted, given that those before it were."""
+    """The acceptance rate at each draft position, given that the drafts before it were accepted."""
 
     def __init__(self, deepest: int) -> None:
-        self._chance = np.full(deepest, 0.6)
-        self._drafts = np.full(deepest, 2.0)  # how many the estimate rests on
+        self._rate = np.full(deepest, 0.6)
+        self._samples = np.full(deepest, 2.0)  # the effective sample size of each rate
 
-    def moved(self) -> Self:
-        """A guess for other traffic."""
-        guess = copy.deepcopy(self)
-        guess._drafts = np.minimum(self._drafts, 16)
-        return guess
+    def as_prior(self) -> Self:
+        """A weakly held copy, from which another bucket's estimate starts."""
+        prior = copy.deepcopy(self)
+        prior._samples = np.minimum(self._samples, 16)
+        return prior
 
     def age(self, rounds: int) -> None:
-        # The estimate stays and only its weight fades, so doubt alone never changes the depth.
-        self._drafts = np.maximum(self._drafts * np.exp(-rounds / _MEMORY_ROUNDS), 2)
+        # Only the sample size decays and the rate stays, so age alone never changes the best depth.
+        self._samples = np.maximum(self._samples * np.exp(-rounds / _WINDOW_ROUNDS), 2)
 
     def record(self, depth: int, accepted: Sequence[int]) -> None:
         """`accepted` has each request's number of accepted drafts in one round."""
         tried = len(accepted)
         for position in range(depth):
             passed = tried - accepted.count(position)
-            drafts = self._drafts[position] + tried
-            self._chance[position] += (passed - tried * self._chance[position]) / drafts
-            self._drafts[position] = min(drafts, _MEMORY_DRAFTS)
+            samples = self._samples[position] + tried
+            self._rate[position] += (passed - tried * self._rate[position]) / samples
+            self._samples[position] = min(samples, _WINDOW_DRAFTS)
             tried = passed
 
-    def log_tokens(self, optimism: float = 0) -> np.ndarray:
-        """Of a round at each depth, with every chance raised by `optimism` standard errors."""
-        chance, drafts = self._chance, self._drafts
-        error = np.sqrt((chance * (1 - chance) + 1 / drafts) / drafts)
-        reached = np.minimum(chance + optimism * error, 1).cumprod()
-        return np.log(np.concatenate([[1], reached]).cumsum())
+    def log_tokens(self, z_score: float = 0) -> np.ndarray:
+        """Log expected tokens a round by depth, with each rate `z_score` standard errors higher."""
+        rate, samples = self._rate, self._samples
+        standard_error = np.sqrt((rate * (1 - rate) + 1 / samples) / samples)
+        survival = np.minimum(rate + z_score * standard_error, 1).cumprod()
+        return np.log(np.concatenate([[1], survival]).cumsum())

@@ -1,8 +1,9 @@
 """`--speculation auto`: the depth with the most tokens per second, from live measurements.
 
-Each band of load runs its fastest depth. Another is tried for a few rounds only if it might be
-faster, and only as far as the band's budget allows. Measurements may arrive any number of rounds
-late, as long as they arrive in order.
+Each bucket of load is a bandit whose arms are the depths. It runs the depth with the best estimated
+speed. It gives another depth a trial of a few rounds only if that depth has the highest upper
+confidence bound (UCB), and only as far as its exploration budget allows. Measurements may arrive
+any number of rounds late, as long as they arrive in order.
 """
 
 import math
@@ -13,81 +14,85 @@ from statistics import median
 import numpy as np
 
 from sgl_eagle.runtime.speculation.policy.acceptance import AcceptanceEstimator
-from sgl_eagle.runtime.speculation.policy.costs import Costs
+from sgl_eagle.runtime.speculation.policy.costs import CostEstimator
 from sgl_eagle.runtime.speculation.policy.depths import Load
 
 HOLD_ROUNDS = 8
-# The median of three drops the first round's one-off costs.
+# A trial takes the median of three rounds, which drops the first round's one-off costs.
 TRIAL_ROUNDS = 3
-# A new band's depth is a guess from other loads, so it is kept just long enough to be timed.
+# A new bucket's depth is a guess from other buckets, so it is kept just long enough to be timed.
 FIRST_ROUNDS = TRIAL_ROUNDS
-# The share of time that trials may lose. A band starts with, and can save up, a few rounds' worth.
-BUDGET = 0.005
-SAVINGS = 1.5
-# Each trial is charged at least this many rounds, which keeps trials of a near tie rare.
-LEAST_CHARGE = 0.25
-# The most that the uncertainty of its cost may count against drafting.
-CAUTION = 0.05
+# The exploration budget is the time that a bucket's trials may lose, in rounds at its best depth.
+# It starts at MAX_BUDGET, and each round refills it by BUDGET_RATE.
+BUDGET_RATE = 0.005
+MAX_BUDGET = 1.5
+# Each trial spends at least this much of the budget, which keeps trials of a near tie rare.
+MIN_TRIAL_REGRET = 0.25
+# The most that the standard deviation of a depth's cost may count against it, in log time.
+MAX_RISK_PENALTY = 0.05
 # The upper confidence bounds that choose a trial, in standard deviations.
-ACCEPTANCE_OPTIMISM = 1.0
-COST_OPTIMISM = 1.5
-# A band with full savings looks further, or one bad measurement could stand for good.
-SPARE_COST_OPTIMISM = 3.0
+ACCEPTANCE_Z = 1.0
+COST_Z = 1.5
+# A bucket with a full budget uses a wider bound, or one bad measurement could stand for good.
+FULL_BUDGET_COST_Z = 3.0
 
 
 class AutoPolicy:
     def __init__(self, deepest: int) -> None:
         self._deepest = deepest
-        self._credit: dict[Load, float] = {}  # for trials, in rounds at the band's best depth
-        self._costs = Costs(deepest)
-        self._acceptance: dict[int, AcceptanceEstimator] = {}  # by band of context
+        self._budget: dict[Load, float] = {}
+        self._costs = CostEstimator(deepest)
+        self._acceptance: dict[int, AcceptanceEstimator] = {}  # by context bucket
         self._rounds_since_decision = 0
         self._last_decision: tuple[Load, int] | None = None
-        # The latest log times at one load and depth, and the depth and median of the run before.
+        # A run is consecutive rounds at one load and depth. These are the current run's latest log
+        # times, its load and depth, and the depth and median log time of the run before it.
         self._run: deque[float] = deque(maxlen=TRIAL_ROUNDS)
         self._run_of: tuple[Load, int] | None = None
         self._run_before: tuple[int, float] | None = None
 
-    def _add(self, load: Load) -> None:
-        self._credit[load] = SAVINGS
+    def _add_bucket(self, load: Load) -> None:
+        self._budget[load] = MAX_BUDGET
         self._costs.add(load)
         if not self._acceptance:
             self._acceptance[load.context] = AcceptanceEstimator(self._deepest)
         elif load.context not in self._acceptance:
             nearest = min(self._acceptance, key=lambda context: abs(context - load.context))
-            self._acceptance[load.context] = self._acceptance[nearest].moved()
+            self._acceptance[load.context] = self._acceptance[nearest].as_prior()
 
-    def decide(self, load: Load, drag: float = 0) -> tuple[int, int]:
+    def decide(self, load: Load, tail_penalty: float = 0) -> tuple[int, int]:
         """A depth, and the rounds to keep it for unless the load changes.
 
-        `drag` is how much less this batch gains than its rounds do, per draft: see `bursts.py`.
+        `tail_penalty` is the share of its speed that a burst loses per draft: see `bursts.py`.
         """
-        if is_new := load not in self._credit:
-            self._add(load)
-        self._settle_rounds()
+        if is_new := load not in self._budget:
+            self._add_bucket(load)
+        self._advance_time()
         acceptance, cost = self._acceptance[load.context], self._costs.mean(load)
-        burden = cost + drag * np.arange(self._deepest + 1)
-        speed = acceptance.log_tokens() - burden
-        # Wrongly drafting is slower than no speculation, while wrongly resting only forgoes a gain.
-        depth = best = int((speed - np.minimum(self._costs.std(load, 0) / 2, CAUTION)).argmax())
-        # A trial is measured against the rounds just before it.
-        if self._last_decision == (load, best) and self._credit[load] > 0:
-            optimism = SPARE_COST_OPTIMISM if self._credit[load] >= SAVINGS else COST_OPTIMISM
-            upper_bound = acceptance.log_tokens(ACCEPTANCE_OPTIMISM) - burden
-            depth = int((upper_bound + optimism * self._costs.std(load, best)).argmax())
+        penalised_cost = cost + tail_penalty * np.arange(self._deepest + 1)
+        speed = acceptance.log_tokens() - penalised_cost
+        # Drafting by mistake is slower than plain decoding, while not drafting only forgoes a gain.
+        risk_penalty = np.minimum(self._costs.std(load, 0) / 2, MAX_RISK_PENALTY)
+        depth = best = int((speed - risk_penalty).argmax())
+        # A trial is timed against the rounds just before it, so those must be at the best depth.
+        if self._last_decision == (load, best) and self._budget[load] > 0:
+            cost_z = FULL_BUDGET_COST_Z if self._budget[load] >= MAX_BUDGET else COST_Z
+            upper_bound = acceptance.log_tokens(ACCEPTANCE_Z) - penalised_cost
+            depth = int((upper_bound + cost_z * self._costs.std(load, best)).argmax())
         self._last_decision = load, depth
         if depth == best:
             return depth, FIRST_ROUNDS if is_new else HOLD_ROUNDS
-        length = TRIAL_ROUNDS * math.exp(cost[depth] - cost[best])
-        loss = 1 - math.exp(speed[depth] - speed[best])
-        self._credit[load] -= max(length * loss, LEAST_CHARGE)
+        duration = TRIAL_ROUNDS * math.exp(cost[depth] - cost[best])
+        regret = duration * (1 - math.exp(speed[depth] - speed[best]))
+        self._budget[load] -= max(regret, MIN_TRIAL_REGRET)
         return depth, TRIAL_ROUNDS
 
-    def _settle_rounds(self) -> None:
+    def _advance_time(self) -> None:
+        """Refill the budget and age the estimates, for the rounds since the last decision."""
         rounds, self._rounds_since_decision = self._rounds_since_decision, 0
         if self._last_decision is not None:
             load, _ = self._last_decision
-            self._credit[load] = min(self._credit[load] + BUDGET * rounds, SAVINGS)
+            self._budget[load] = min(self._budget[load] + BUDGET_RATE * rounds, MAX_BUDGET)
             self._costs.age(load, rounds)
             self._acceptance[load.context].age(rounds)
 

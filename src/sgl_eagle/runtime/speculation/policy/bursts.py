@@ -1,23 +1,29 @@
-"""What drafting costs a burst, which no single round shows.
+"""The tail penalty: what drafting costs a burst of requests, which no single round shows.
 
 Requests that start together and run to the same token limit would end together. Drafting spreads
-them out, and the last ones then run in small batches. So a burst gains less than its rounds do.
+them out, and the stragglers then run in small batches. So a burst gains less than its rounds do.
 """
 
 import math
 from collections.abc import Mapping
 from statistics import median_low
 
-# Fitted to simulated bursts on the cost curves of a CPU and of GPUs.
-_DRAG_PER_DOUBLING = 0.015
-_MOST_DRAG = 0.06
+# The penalty per draft grows with each doubling of the burst, up to a cap. Both are fitted to
+# simulated bursts on the cost curves of a CPU and of GPUs.
+_PENALTY_PER_DOUBLING = 0.015
+_MAX_PENALTY = 0.06
+# Requests end together if plain decoding would end them within this many rounds of the median.
 _TOGETHER_ROUNDS = 4
-_MEMORY_REQUESTS = 64
+# The share of requests that run to their token limit is a moving average over this many.
+_WINDOW_REQUESTS = 64
 
 
 class Bursts:
+    """Detects a batch whose requests would reach their token limits together."""
+
     def __init__(self, deepest: int) -> None:
-        # Under overlap, a request's count of tokens is a round behind.
+        # A request that ends with at most this many tokens left has reached its limit. It is two
+        # rounds' worth, because under the overlap scheduler a request's count is a round behind.
         self._last_round_tokens = 2 * (deepest + 1)
         self._round = 0
         self._left: Mapping[str, int] = {}
@@ -26,7 +32,7 @@ class Bursts:
         self._share_at_limit = 0.0
 
     def record(self, left: Mapping[str, int]) -> None:
-        """The tokens that each request of a round may still write."""
+        """`left` has the tokens that each request of a round may still write."""
         self._round += 1
         if left.keys() != self._left.keys():
             for request in self._left:
@@ -39,7 +45,7 @@ class Bursts:
         self._left = left
 
     def _record_end(self, at_limit: bool) -> None:
-        self._ended = min(self._ended + 1, _MEMORY_REQUESTS)
+        self._ended = min(self._ended + 1, _WINDOW_REQUESTS)
         self._share_at_limit += (at_limit - self._share_at_limit) / self._ended
 
     def drag(self) -> float:
@@ -49,4 +55,5 @@ class Bursts:
         together = sum(abs(end - middle) <= _TOGETHER_ROUNDS for end in ends)
         if 2 * together <= len(ends):
             return 0
-        return self._share_at_limit * min(_DRAG_PER_DOUBLING * math.log2(together), _MOST_DRAG)
+        penalty = min(_PENALTY_PER_DOUBLING * math.log2(together), _MAX_PENALTY)
+        return self._share_at_limit * penalty

@@ -1,56 +1,57 @@
-"""What a round costs at each depth and load, and how surely that is known."""
+"""What a round costs at each depth and load, with its standard deviation."""
 
 import numpy as np
 
 from sgl_eagle.runtime.speculation.policy.depths import Load
 
-# Standard deviations of the log cost of the deepest depth against depth 0: before any measurement,
-# and as it drifts over a round.
-_UNKNOWN = 0.4
-_DRIFT = 0.002
-# The correlation of two loads' costs falls by a factor of e over this many bands.
-_ALIKE_BANDS = 24
-# A comparison that finds a further draft to add less than this share to a round is corrected.
-_LEAST_STEP = 0.01
-# The standard deviation of one comparison. Any less, and a bad one can stand for good.
-_ERROR = 0.05
+# Standard deviations of the deepest depth's log cost against depth 0: that of the prior, and that
+# of the process noise of one round.
+_PRIOR_STD = 0.4
+_PROCESS_STD = 0.002
+# The correlation of two loads' costs falls by a factor of e over this many buckets.
+_CORRELATION_LENGTH = 24
+# One more draft adds at least this much to a round's log time, whatever a comparison finds.
+_MIN_STEP = 0.01
+# The standard deviation of one comparison. With less, one bad comparison can stand for good.
+_MEASUREMENT_STD = 0.05
 
 
-class Costs:
+class CostEstimator:
     """The log time of a round at each depth, less depth 0's: a Kalman filter over differences.
 
     A machine's speed wanders far more than the ratio of two depths does, so only rounds that ran
-    back to back are compared. One filter holds all bands, so that each informs those around it.
+    back to back are compared. One filter holds all buckets, so each informs its neighbours.
     """
 
     def __init__(self, deepest: int) -> None:
         depths = np.arange(deepest + 1)
         share = depths / deepest
-        # A cost is one part for drafting at all, one in proportion to depth, and one for each
-        # step. So measuring one depth informs the others, but least of all depth 0.
+        # The covariance has a term for drafting at all, one linear in depth, and a random walk over
+        # the steps. So measuring one depth informs the others, but least of all depth 0.
         drafts = np.sign(depths)
-        self._shape = (
+        self._depth_covariance = (
             0.4 * np.outer(drafts, drafts)
             + 0.45 * np.outer(share, share)
             + 0.15 * np.minimum.outer(share, share)
         )
-        self._first_guess = np.log1p(0.15 * depths)
+        self._prior_mean = np.log1p(0.15 * depths)
         self._rows: dict[Load, slice] = {}
         self._mean = np.zeros(0)
         self._covariance = np.zeros((0, 0))
 
     def add(self, load: Load) -> None:
-        """Start a band as a blend of the known ones."""
+        """Add a bucket's rows to the state, by Gaussian process regression on the known ones."""
         loads = np.array([*self._rows, load])
-        alike = np.exp(-np.abs(loads[:, None] - loads).sum(-1) / _ALIKE_BANDS)
-        weights = np.linalg.solve(alike[:-1, :-1], alike[-1, :-1])
-        blend = np.kron(weights, np.eye(len(self._shape)))
-        mean = blend @ self._mean / weights.sum() if self._rows else self._first_guess
-        shared = blend @ self._covariance
-        own = shared @ blend.T + (1 - weights @ alike[-1, :-1]) * _UNKNOWN**2 * self._shape
+        correlation = np.exp(-np.abs(loads[:, None] - loads).sum(-1) / _CORRELATION_LENGTH)
+        weights = np.linalg.solve(correlation[:-1, :-1], correlation[-1, :-1])
+        regression = np.kron(weights, np.eye(len(self._depth_covariance)))
+        mean = regression @ self._mean / weights.sum() if self._rows else self._prior_mean
+        cross = regression @ self._covariance
+        unexplained = 1 - weights @ correlation[-1, :-1]
+        own = cross @ regression.T + unexplained * _PRIOR_STD**2 * self._depth_covariance
         self._rows[load] = slice(len(self._mean), len(self._mean) + len(mean))
         self._mean = np.concatenate([self._mean, mean])
-        self._covariance = np.block([[self._covariance, shared.T], [shared, own]])
+        self._covariance = np.block([[self._covariance, cross.T], [cross, own]])
 
     def mean(self, load: Load) -> np.ndarray:
         return self._mean[self._rows[load]].copy()
@@ -58,24 +59,27 @@ class Costs:
     def std(self, load: Load, depth: int) -> np.ndarray:
         """The standard deviation of each depth's cost against that of `depth`."""
         covariance = self._covariance[self._rows[load], self._rows[load]]
-        own = covariance.diagonal()
-        return np.sqrt(np.abs(own + own[depth] - 2 * covariance[depth]))
+        variance = covariance.diagonal()
+        return np.sqrt(np.abs(variance + variance[depth] - 2 * covariance[depth]))
 
     def age(self, load: Load, rounds: int) -> None:
-        self._covariance[self._rows[load], self._rows[load]] += rounds * _DRIFT**2 * self._shape
+        rows = self._rows[load]
+        self._covariance[rows, rows] += rounds * _PROCESS_STD**2 * self._depth_covariance
 
     def compare(self, load: Load, first: int, second: int, log_ratio: float) -> None:
         """Rounds at depth `second` took `log_ratio` longer than those at `first` just before."""
         mean, start = self._mean[self._rows[load]], self._rows[load].start
-        spread, gain = self._gain(start + first, start + second, _ERROR)
+        cross, gain = self._kalman_gain(start + first, start + second, _MEASUREMENT_STD)
         self._mean += gain * (log_ratio - (mean[second] - mean[first]))
-        self._covariance -= np.outer(gain, spread)
-        # A step that came out too small is raised, and all that is correlated with it follows.
+        self._covariance -= np.outer(gain, cross)
+        # A step below the minimum is raised by a noiseless update, so correlated rows follow it.
         for row in range(start + 1, start + len(mean)):
-            if (short := _LEAST_STEP - (self._mean[row] - self._mean[row - 1])) > 0:
-                self._mean += self._gain(row - 1, row, 0)[1] * short
+            if (shortfall := _MIN_STEP - (self._mean[row] - self._mean[row - 1])) > 0:
+                self._mean += self._kalman_gain(row - 1, row, 0)[1] * shortfall
 
-    def _gain(self, first: int, second: int, error: float) -> tuple[np.ndarray, np.ndarray]:
-        """Every row's covariance with the difference of two rows, and how far it follows it."""
-        spread = self._covariance[second] - self._covariance[first]
-        return spread, spread / (spread[second] - spread[first] + error**2)
+    def _kalman_gain(
+        self, first: int, second: int, noise_std: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Every row's covariance with the difference of two rows, and its Kalman gain."""
+        cross = self._covariance[second] - self._covariance[first]
+        return cross, cross / (cross[second] - cross[first] + noise_std**2)

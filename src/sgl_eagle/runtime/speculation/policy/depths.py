@@ -19,21 +19,21 @@ def graph_sizes(sizes: list[int], depth: int, threshold: int | None) -> list[int
     return sizes[: sum(size < threshold for size in sizes) + 1]
 
 
-def batch_band(size: int) -> int:
-    """Sizes that cost about the same: 1, 2, 3, 4, 5-6, 7-8, 9-12, 13-16, 17-24 and so on."""
-    shift = max(0, (size - 1).bit_length() - 2)
-    return 2 * shift + ((size - 1) >> shift)
+def batch_bucket(size: int) -> int:
+    """The index of the bucket: 1, 2, 3, 4, 5-6, 7-8, 9-12, 13-16, 17-24 and so on."""
+    dropped_bits = max(0, (size - 1).bit_length() - 2)
+    return 2 * dropped_bits + ((size - 1) >> dropped_bits)
 
 
 class Load(NamedTuple):
-    """Bands of batch size and of mean context length: under 512 tokens, then each doubling."""
+    """A bucket of batch size, and one of mean context length: under 512, then each doubling."""
 
     batch: int
     context: int
 
     @classmethod
     def of(cls, lengths: Sequence[int]) -> "Load":
-        return cls(batch_band(len(lengths)), (sum(lengths) // len(lengths) // 512).bit_length())
+        return cls(batch_bucket(len(lengths)), (sum(lengths) // len(lengths) // 512).bit_length())
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Round:
     """A decode round as it was launched. Its time and acceptance arrive later."""
 
     depth: int
-    # None if the round is not the policy's choice, and so says nothing of the choice.
+    # None if the threshold chose the depth. The policy learns nothing from such a round.
     load: Load | None = None
 
 
