@@ -35,12 +35,12 @@ def accept(
     assert tokens.shape == (requests * width,), f"{tokens.shape} tokens for {drafts.shape} nodes"
     assert all(each.is_contiguous() for each in (tokens, *tree)), "arguments must be contiguous"
     sizes = ((requests * width,), (requests,), (requests, depth))
-    narrowed, lengths, paths = (tokens.new_empty(size, dtype=torch.int32) for size in sizes)
+    int32_tokens, lengths, paths = (tokens.new_empty(size, dtype=torch.int32) for size in sizes)
     if requests:
         accept_kernel[(requests,)](
-            tokens, *tree, width, depth, narrowed, lengths, paths, num_warps=1
+            tokens, *tree, width, depth, int32_tokens, lengths, paths, num_warps=1
         )
-    return narrowed, lengths, paths
+    return int32_tokens, lengths, paths
 
 
 def accept_reference(
@@ -72,18 +72,18 @@ def accept_kernel(
     siblings_ptr: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
-    narrowed_ptr: tl.tensor,
+    int32_tokens_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     paths_ptr: tl.tensor,
 ) -> None:
     request = tl.program_id(0)
     root, path_ptr = request * width, paths_ptr + request * depth
-    # Under NumPy 2.5, Triton 3.6's interpreter cannot take `range` of a run-time value.
+    # Triton 3.6's interpreter fails on a run-time `range` under NumPy 2.5, so the loops use while.
     start = tl.full((), 0, tl.int32)
     while start < width:
         nodes = start + tl.arange(0, _BLOCK)
         tokens = tl.load(tokens_ptr + root + nodes, mask=nodes < width)
-        tl.store(narrowed_ptr + root + nodes, tokens, mask=nodes < width)
+        tl.store(int32_tokens_ptr + root + nodes, tokens, mask=nodes < width)
         start += _BLOCK
 
     row, child = tl.load(rows_ptr + root), tl.load(children_ptr + root)
@@ -126,7 +126,7 @@ def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple]:
     yield sample.example_arguments(logits, [(1.0, 1, 1.0, 0.0)]), (*tree, 3)
 
 
-# A sampled verify as the server runs it, which between the two steps shares the first rank's draw.
+# A sampled verify is `sample`, then `accept`. Between them, a server broadcasts rank 0's tokens.
 VERIFY = Kernel(
     "verify",
     lambda draw, tree: accept(sample.sample(*draw), *tree),

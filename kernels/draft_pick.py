@@ -1,7 +1,7 @@
 """A draft step's pick: the best tokens and their scores, in target ids, and the next position.
 
-The target draws the argmax of `logit + T * g`, with the noise `g` of `noise.py`. That noise is
-known before the target runs, so the drafter adds it too:
+The target draws the argmax of `logit + T * g`, with the Gumbel noise `g` of `support/noise.py`. The
+noise is known before the target runs, so the drafter adds it too:
 
     score = logit + strength * min(T, 1) * min(top_p, 1 - 1 / top_k, 1 - sqrt(min_p)) * g
 
@@ -12,6 +12,7 @@ greedy request gets none. A draft is only a guess, so no choice here can change 
 Equal scores rank by lowest draft id. NaN ranks with -inf.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ STRENGTH = 0.75
 MAX_TOPK = 16
 BLOCK = 2048
 NUM_WARPS = 8
-# The interpreter pays per operation, not per element.
+# Triton's interpreter takes time per operation, not per element, so it gets larger blocks.
 _INTERPRETER_BLOCK = 32768
 
 # The rows of SGLang's table of sampling parameters, which holds a float32 as its bits.
@@ -41,7 +42,7 @@ TEMPERATURE, TOP_P, TOP_K, MIN_P, SEED_LO, SEED_HI = map(tl.constexpr, (0, 1, 2,
 
 # Scores are kept finite, so that their softmax is always defined.
 _LIMIT = tl.constexpr(1e30)
-_NO_RANK = tl.constexpr(-0x7F800000 << 32)  # That of -inf.
+_NO_RANK = tl.constexpr(-0x7F800000 << 32)  # the rank of a score of -inf
 
 
 def draft_pick(
@@ -63,7 +64,8 @@ def draft_pick(
     token_map: [vocab] int64, the target's id of each draft id. None if they are the same.
     table: [fields, slots] int32, with a column for each request slot.
     slots: [requests] integers. Each request owns `rows // requests` consecutive rows.
-    arrivals: [at least rows] int32 zeros, which are left as zeros. Not to be shared by streams.
+    arrivals: [at least rows] int32 counters of each row's finished blocks. They are zero before
+        and after the call, and CUDA streams must not share them.
     first: a round's first draft. It leaves `positions` alone and is returned in draft ids.
     chain: [rows] int64 with any stride, which gets a copy of each row's best token.
 
@@ -72,14 +74,14 @@ def draft_pick(
     """
     rows_per_request = _check(logits, positions, token_map, table, slots, arrivals, topk, chain)
     rows, vocab = logits.shape
-    shares = logits.new_empty(rows, topk, dtype=torch.float32)
+    probs = logits.new_empty(rows, topk, dtype=torch.float32)
     tokens = logits.new_empty(rows, topk, dtype=torch.int64)
     if rows:
         block = BLOCK if isinstance(draft_pick_kernel, triton.JITFunction) else _INTERPRETER_BLOCK
         block = min(block, triton.next_power_of_2(vocab))
         splits = triton.cdiv(vocab, block)
         draft_pick_kernel[(rows, splits)](
-            shares,
+            probs,
             tokens,
             chain,
             logits,
@@ -89,7 +91,7 @@ def draft_pick(
             slots,
             arrivals,
             tokens.new_empty(rows, splits, topk),
-            shares.new_empty(rows, splits) if topk > 1 else None,
+            probs.new_empty(rows, splits) if topk > 1 else None,
             logits.stride(0),
             table.stride(0),
             0 if chain is None else chain.stride(0),
@@ -105,7 +107,7 @@ def draft_pick(
             num_warps=NUM_WARPS,
             maxnreg=128,  # Left to itself, ptxas spills on sm_120 to stay at 48.
         )
-    return shares, tokens, positions
+    return probs, tokens, positions
 
 
 def draft_pick_reference(
@@ -127,9 +129,9 @@ def draft_pick_reference(
         positions += 1
     fields = table[:, slots[:, None].expand(-1, rows_per_request).flatten()]
     floats = fields.view(torch.float32)
-    kept = torch.minimum(floats[TOP_P.value], 1 - 1 / fields[TOP_K.value])
-    kept = torch.minimum(kept, 1 - floats[MIN_P.value].sqrt())
-    scales = strength * floats[TEMPERATURE.value].clamp(max=1) * kept
+    damping = torch.minimum(floats[TOP_P.value], 1 - 1 / fields[TOP_K.value])
+    damping = torch.minimum(damping, 1 - floats[MIN_P.value].sqrt())
+    scales = strength * floats[TEMPERATURE.value].clamp(max=1) * damping
     seeds = fields[SEED_HI.value].long() << 32 | fields[SEED_LO.value].long() & 0xFFFFFFFF
     ids = torch.arange(vocab, device=logits.device)
     keys = noise_key_reference(seeds, positions.long() + 1)
@@ -138,17 +140,17 @@ def draft_pick_reference(
     scores += scales[:, None] * gumbel_reference(u)
     if topk == 1:
         tokens = scores.argmax(1, keepdim=True)
-        shares = torch.ones_like(tokens, dtype=torch.float32)
+        probs = torch.ones_like(tokens, dtype=torch.float32)
     else:
         bits = scores.view(torch.int32)  # torch.topk leaves the order of ties open
         ranks = (torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long() << 32) - ids
         tokens = ranks.topk(topk).indices
-        shares = scores.softmax(1).gather(1, tokens)
+        probs = scores.softmax(1).gather(1, tokens)
     if token_map is not None and not first:
         tokens = token_map[tokens]
     if chain is not None:
         chain.copy_(tokens[:, 0])
-    return shares, tokens, positions
+    return probs, tokens, positions
 
 
 def _check(
@@ -178,7 +180,7 @@ def _check(
 
 @triton.jit(do_not_specialize=["table_stride", "chain_stride"])
 def draft_pick_kernel(
-    shares_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     chain_ptr: tl.tensor,
     logits_ptr: tl.tensor,
@@ -188,7 +190,7 @@ def draft_pick_kernel(
     slots_ptr: tl.tensor,
     arrivals_ptr: tl.tensor,
     ranks_ptr: tl.tensor,
-    masses_ptr: tl.tensor,
+    exp_sums_ptr: tl.tensor,
     row_stride: tl.tensor,
     table_stride: tl.tensor,
     chain_stride: tl.tensor,
@@ -202,7 +204,7 @@ def draft_pick_kernel(
     SPLIT_BLOCK: tl.constexpr,
     MERGE_BLOCK: tl.constexpr,
 ) -> None:
-    """Each program leaves its block's best ranks, and the last of a row's to finish merges them."""
+    """Each program stores its block's top-k, and a row's last program to finish merges them."""
     row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ranks_ptr += row * SPLITS * TOPK
     ids = split * BLOCK + tl.arange(0, BLOCK)
@@ -226,7 +228,7 @@ def draft_pick_kernel(
         ranks = tl.where(ranks == best, _NO_RANK, ranks)
     if TOPK > 1:
         scores = tl.where(mask, scores, -2 * _LIMIT)
-        tl.store(masses_ptr + row * SPLITS + split, tl.sum(tl.exp(scores - tl.max(scores))))
+        tl.store(exp_sums_ptr + row * SPLITS + split, tl.sum(tl.exp(scores - tl.max(scores))))
 
     # The barrier orders the block's stores before its count, and the count publishes them.
     tl.debug_barrier()
@@ -237,21 +239,21 @@ def draft_pick_kernel(
             tl.store(positions_ptr + row, position)
         if TOPK > 1:
             splits = tl.arange(0, SPLIT_BLOCK)
-            peaks = _score(_fetch(ranks_ptr + splits * TOPK, splits < SPLITS, _NO_RANK))
-            masses = _fetch(masses_ptr + row * SPLITS + splits, splits < SPLITS, 0.0)
-            peak = tl.max(peaks)
-            total = tl.sum(masses * tl.exp(peaks - peak))
+            maxima = _score(_load_uncached(ranks_ptr + splits * TOPK, splits < SPLITS, _NO_RANK))
+            exp_sums = _load_uncached(exp_sums_ptr + row * SPLITS + splits, splits < SPLITS, 0.0)
+            row_max = tl.max(maxima)
+            total = tl.sum(exp_sums * tl.exp(maxima - row_max))
         entries = tl.arange(0, MERGE_BLOCK)
-        finalists = _fetch(ranks_ptr + entries, entries < SPLITS * TOPK, _NO_RANK)
+        candidates = _load_uncached(ranks_ptr + entries, entries < SPLITS * TOPK, _NO_RANK)
         for place in range(TOPK):
-            winner = tl.max(finalists)
-            finalists = tl.where(finalists == winner, _NO_RANK, finalists)
+            winner = tl.max(candidates)
+            candidates = tl.where(candidates == winner, _NO_RANK, candidates)
             token = _id(winner)
             if token_map_ptr is not None and not FIRST:
                 token = tl.load(token_map_ptr + token)
             tl.store(tokens_ptr + row * TOPK + place, token)
-            share = tl.exp(_score(winner) - peak) / total if TOPK > 1 else 1.0
-            tl.store(shares_ptr + row * TOPK + place, share)
+            prob = tl.exp(_score(winner) - row_max) / total if TOPK > 1 else 1.0
+            tl.store(probs_ptr + row * TOPK + place, prob)
             if chain_ptr is not None:
                 tl.store(chain_ptr + row * chain_stride, token, mask=place == 0)
 
@@ -262,19 +264,19 @@ def _damped_temperature(fields_ptr: tl.tensor, stride: tl.tensor) -> tl.tensor:
     top_p = tl.load(fields_ptr + TOP_P * stride).to(tl.float32, bitcast=True)
     top_k = tl.load(fields_ptr + TOP_K * stride).to(tl.float32)
     min_p = tl.load(fields_ptr + MIN_P * stride).to(tl.float32, bitcast=True)
-    kept = tl.minimum(tl.minimum(top_p, (top_k - 1) / top_k), 1 - tl.sqrt(min_p))
-    return tl.minimum(temperature, 1.0) * kept
+    damping = tl.minimum(tl.minimum(top_p, (top_k - 1) / top_k), 1 - tl.sqrt(min_p))
+    return tl.minimum(temperature, 1.0) * damping
 
 
 @triton.jit
-def _fetch(ptrs: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """What other blocks wrote, so not through this multiprocessor's own cache."""
+def _load_uncached(ptrs: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Load what other programs wrote. It bypasses the L1 cache, which could be stale."""
     return tl.load(ptrs, mask=mask, other=other, cache_modifier=".cg")
 
 
 @triton.jit
 def _rank(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """An int64 that holds both, and is larger for a token that ranks higher."""
+    """A sort key: score and id packed in one int64, which is larger for a better token."""
     bits = scores.to(tl.int32, bitcast=True)
     return (tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) << 32) - ids
 
@@ -287,12 +289,12 @@ def _id(ranks: tl.tensor) -> tl.tensor:
 @triton.jit
 def _score(ranks: tl.tensor) -> tl.tensor:
     signed = ((ranks + _id(ranks)) >> 32).to(tl.int32)
-    size = tl.abs(signed).to(tl.float32, bitcast=True)
-    return tl.where(signed < 0, -size, size)
+    magnitude = tl.abs(signed).to(tl.float32, bitcast=True)
+    return tl.where(signed < 0, -magnitude, magnitude)
 
 
 def sampling_table(seeds: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> Tensor:
-    """A table like SGLang's, with a slot for each seed. The rest are numbers or like `seeds`."""
+    """A table like SGLang's, with a slot for each seed. A setting is a scalar or per slot."""
     table = torch.zeros(SEED_HI.value + 1, len(seeds), dtype=torch.int32)
     floats = table.view(torch.float32)
     floats[TEMPERATURE.value], floats[TOP_P.value] = temperature, top_p
@@ -316,9 +318,18 @@ def _example(shape: Shape, requests: int, device: torch.device) -> tuple[Any, ..
     return tuple(tensor if tensor is None else tensor.to(device) for tensor in tensors)
 
 
+def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple]:
+    """The first and the later steps of a chain, and of a tree."""
+    chain = torch.zeros(2, 3, dtype=torch.int64, device=device)[:, 1]
+    tree = min(4, shape.draft_vocabulary)
+    steps = [(1, True, None), (1, False, chain), (tree, True, None), (tree, False, None)]
+    for topk, first, column in steps:
+        yield (*_example(shape, 2, device), topk, STRENGTH, first, column)
+
+
 def _bytes_moved(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> int:
-    """Rows share one copy of the map. The blocks' finalists, about a thousandth, are left out."""
+    """Rows share one copy of the map. The blocks' top-k, about a thousandth, are left out."""
     return logits.nbytes + 2 * positions.nbytes + (0 if token_map is None else token_map.nbytes)
 
 
-KERNEL = Kernel("draft_pick", draft_pick, draft_pick_reference, _example, _bytes_moved)
+KERNEL = Kernel("draft_pick", draft_pick, draft_pick_reference, _example, _bytes_moved, _hard_cases)

@@ -1,9 +1,10 @@
-"""RMS norms written side by side, the first of them after an embedding lookup.
+"""Fused RMSNorm and concatenation of up to three inputs, the first after an embedding lookup.
 
-An EAGLE-3 drafter does this twice before its K and V: to the target's layers, and then to the next
-token's embedding and the fused state. Each is otherwise a launch a part, and one more to join them.
+An EAGLE-3 drafter does this twice before its K and V: to the target's hidden states, then to the
+next token's embedding and the projected state. Unfused, each step is a launch of its own.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,24 +29,24 @@ def norm_concat(token_ids: Tensor | None, eps: float, *parts: Tensor) -> Tensor:
     """
     inputs, weights = parts[::2], parts[1::2]
     rows, width = _check(token_ids, inputs, weights)
-    joined = inputs[0].new_empty(rows, len(inputs) * width)
+    out = inputs[0].new_empty(rows, len(inputs) * width)
     if rows:
-        # The kernel always takes three parts, and the grid leaves out those that only fill in.
-        filled = [min(part, len(inputs) - 1) for part in range(MAX_PARTS)]
+        # The kernel always takes three parts. The last is repeated as padding that the grid skips.
+        padded = [min(part, len(inputs) - 1) for part in range(MAX_PARTS)]
         block = triton.next_power_of_2(width)
         norm_concat_kernel[(rows, len(inputs))](
-            joined,
+            out,
             token_ids,
-            *(inputs[part] for part in filled),
-            *(weights[part] for part in filled),
-            *(inputs[part].stride(0) for part in filled),
-            joined.stride(0),
+            *(inputs[part] for part in padded),
+            *(weights[part] for part in padded),
+            *(inputs[part].stride(0) for part in padded),
+            out.stride(0),
             eps,
             WIDTH=width,
             BLOCK=block,
             num_warps=min(max(block // 512, 1), 16),
         )
-    return joined
+    return out
 
 
 def norm_concat_reference(token_ids: Tensor | None, eps: float, *parts: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def _check(
 
 @triton.jit
 def norm_concat_kernel(
-    joined_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     token_ids_ptr: tl.tensor,
     first_ptr: tl.tensor,
     second_ptr: tl.tensor,
@@ -91,7 +92,7 @@ def norm_concat_kernel(
     first_stride: tl.tensor,
     second_stride: tl.tensor,
     third_stride: tl.tensor,
-    joined_stride: tl.tensor,
+    out_stride: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -110,11 +111,11 @@ def norm_concat_kernel(
     x = tl.load(x_ptr + columns, mask=mask, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + columns, mask=mask).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
-    tl.store(joined_ptr + row * joined_stride + part * WIDTH + columns, normed, mask=mask)
+    tl.store(out_ptr + row * out_stride + part * WIDTH + columns, normed, mask=mask)
 
 
 def _example(shape: Shape, requests: int, device: torch.device) -> tuple[Any, ...]:
-    """The second use. Rows that no token names cost nothing, so the embedding is cut short."""
+    """An embedding and a hidden state. The table is cut short, as unread rows cost nothing."""
     generator = torch.Generator().manual_seed(0)
     vocabulary = min(shape.vocabulary, 1024)
     token_ids = torch.randint(vocabulary, (requests,), generator=generator)
@@ -123,10 +124,19 @@ def _example(shape: Shape, requests: int, device: torch.device) -> tuple[Any, ..
     return token_ids.to(device), 1e-5, *parts
 
 
+def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple]:
+    """The hidden states of three of the target's layers, with no embedding."""
+    _, eps, rows, weight, *_ = _example(shape, 2, device)
+    layers = rows.repeat(1, 3)[:2].chunk(3, dim=1)
+    yield (None, eps, *(tensor for layer in layers for tensor in (layer, weight)))
+
+
 def _bytes_moved(token_ids: Tensor | None, eps: float, *parts: Tensor) -> int:
     rows, _ = _check(token_ids, parts[::2], parts[1::2])
     ids = 0 if token_ids is None else token_ids.nbytes
     return ids + (2 * rows + 1) * sum(weight.nbytes for weight in parts[1::2])
 
 
-KERNEL = Kernel("norm_concat", norm_concat, norm_concat_reference, _example, _bytes_moved)
+KERNEL = Kernel(
+    "norm_concat", norm_concat, norm_concat_reference, _example, _bytes_moved, _hard_cases
+)

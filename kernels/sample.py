@@ -1,7 +1,7 @@
 """Exact sampling by one draw per position: the rule, and the launcher of its kernels.
 
 A row's token is the argmax of `logit / T + g` over the support, where `g` is the Gumbel noise of
-`noise.py`. It depends on nothing else in the batch.
+`support/noise.py`. It depends on nothing else in the batch.
 
 Tokens rank by logit, and equal logits by lowest id. The top token is always in the support. Any
 other is in it if, on the full distribution at temperature T,
@@ -15,7 +15,7 @@ else the first +inf, and token 0 when everything is masked.
 
 The support is a prefix of the ranking. So the winner among all tokens stands if it is in the
 support, and if it is not, only tokens that rank above it can be. Most rows never find the cut-off.
-`sample_stages.py` has the kernels, and `sample_torch.py` the reference.
+`support/sample_stages.py` has the Triton kernels, and `support/sample_torch.py` the reference.
 """
 
 import math
@@ -34,10 +34,10 @@ from .support.sample_torch import check_arguments, sample_reference
 # Tiles per program of the first two stages, then tiles loaded at once by the second and the third.
 # None depends on the batch, so neither does the order of any sum.
 _BLOCKS = (4, 1, 4)
-# The interpreter pays per operation, not per element.
+# Triton's interpreter takes time per operation, not per element, so it gets larger blocks.
 _INTERPRETER_BLOCKS = (64, 32, 32)
-# So that one binary serves every vocabulary up to 262,144.
-_LEAST_TILES = 256
+# The tile count is padded to this, so that one binary serves every vocabulary up to 262,144.
+_MIN_TILES = 256
 
 NO_TOP_K = 1 << 30  # as SGLang spells it
 
@@ -74,7 +74,7 @@ def sample(
     used = -(-vocab // TILE.value)
     tiles = 1 << (used - 1).bit_length()
     if isinstance(scan_kernel, triton.JITFunction):
-        tiles, (span, draw_width, settle_width) = max(tiles, _LEAST_TILES), _BLOCKS
+        tiles, (span, draw_width, settle_width) = max(tiles, _MIN_TILES), _BLOCKS
     else:
         span, draw_width, settle_width = (min(size, tiles) for size in _INTERPRETER_BLOCKS)
     grid = (rows, -(-used // span))
@@ -94,7 +94,7 @@ def sample(
 def example_logits(rows: int, vocab: int, device: torch.device) -> Tensor:
     """Float32, as SGLang gives them. Probability falls as rank ** -s, for an s from 1 to 2.
 
-    Ranks are dealt to ids at random. At most 64 rows differ, which keeps large batches cheap.
+    Ranks are shuffled over the ids. At most 64 rows differ, which keeps large batches cheap.
     """
     generator = torch.Generator().manual_seed(0)
     distinct = min(rows, 64)
@@ -104,7 +104,7 @@ def example_logits(rows: int, vocab: int, device: torch.device) -> Tensor:
 
 
 def example_arguments(logits: Tensor, settings: list[tuple[float, int, float, float]]) -> tuple:
-    """For `sample`, given each request's temperature, top-k, top-p and min-p."""
+    """The arguments of `sample`, given each request's temperature, top-k, top-p and min-p."""
     types = (torch.float32, torch.int32, torch.float32, torch.float32)
     columns = zip(zip(*settings, strict=True), types, strict=True)
     return (
@@ -121,7 +121,7 @@ def example(shape: Shape, batch: int, device: torch.device, rows_per_request: in
 
 
 def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple]:
-    """Every branch: each kind of cut, rejected winners, ties, masks and NaN."""
+    """Every branch: top-k, top-p, min-p, rejected winners, ties, masks and NaN."""
     settings = [
         (1.0, NO_TOP_K, 1.0, 0.0),
         (1.0, 1, 1.0, 0.0),

@@ -1,1 +1,1 @@
-"""What the kernels share: their stages, noise, test cases and offline builds."""
+"""The kernels' support code: noise, the sampler's stages, checks and offline compilation."""

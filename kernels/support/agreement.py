@@ -12,7 +12,7 @@ from .kernel import Kernel, Shape
 _BATCH = 2
 
 
-def cases(kernel: Kernel, shape: Shape, device: torch.device) -> Iterator[tuple[Any, ...]]:
+def _cases(kernel: Kernel, shape: Shape, device: torch.device) -> Iterator[tuple[Any, ...]]:
     yield kernel.example(shape, _BATCH, device)
     yield from kernel.hard_cases(shape, device)
 
@@ -21,8 +21,8 @@ def cases(kernel: Kernel, shape: Shape, device: torch.device) -> Iterator[tuple[
 def find_fault(kernel: Kernel, shape: Shape, device: torch.device) -> str | None:
     """One line on the first mismatch or failure, or None. A failure to compile is a failure."""
     try:
-        # Kernels write to their arguments, so each side gets its own.
-        for ours, theirs in zip(*(cases(kernel, shape, device) for _ in range(2)), strict=True):
+        # Kernels write to their arguments, so the kernel and its reference each get a copy.
+        for ours, theirs in zip(*(_cases(kernel, shape, device) for _ in range(2)), strict=True):
             found, expected = _outputs(kernel.launch(*ours)), _outputs(kernel.reference(*theirs))
             for number, pair in enumerate(zip(found, expected, strict=True)):
                 if difference := _difference(*pair):
@@ -46,7 +46,7 @@ def _outputs(result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
 
 
 def _difference(found: Tensor, expected: Tensor) -> str | None:
-    """Integers must be equal. Floats may be two roundings apart, or 1e-4 for the order of sums."""
+    """Integers must be equal. Floats may differ by 2 ulp, or by 1e-4 as sums are reordered."""
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         return f"is {found.dtype} {[*found.shape]}, not {expected.dtype} {[*expected.shape]}"
     if found.is_floating_point():

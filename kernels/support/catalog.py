@@ -1,22 +1,20 @@
 """Every kernel, and the shapes at which they are benchmarked."""
 
-from dataclasses import replace
-
 from .. import accept, draft_pick, norm_concat, rope_store, sample
-from . import drafter_cases
 from .kernel import Kernel, Shape
 
+# What a server with no drafter launches.
 PLAIN_KERNELS = (sample.KERNEL,)
 KERNELS: tuple[Kernel, ...] = (
     *PLAIN_KERNELS,
     accept.VERIFY,
-    replace(draft_pick.KERNEL, hard_cases=drafter_cases.picks),
-    replace(norm_concat.KERNEL, hard_cases=drafter_cases.norms),
-    replace(rope_store.KERNEL, hard_cases=drafter_cases.stores),
+    draft_pick.KERNEL,
+    norm_concat.KERNEL,
+    rope_store.KERNEL,
 )
 
-# Vocabularies and widths are the targets'. The drafters are Llama-style, with the first two split
-# over 8 ranks: TorchSpec's for Kimi, and assumed ones with a reduced vocabulary for the others.
+# Vocabulary and hidden sizes are the targets'. The drafters are Llama-style, the first two at
+# TP 8: TorchSpec's for Kimi, and assumed ones with a reduced vocabulary for the others.
 SHAPES = (
     Shape("kimi-k2.5", 163_840, 163_840, hidden=7168, kv_heads=8, head_dim=128),
     Shape("glm-5", 154_880, 32_000, hidden=6144, kv_heads=8, head_dim=128),

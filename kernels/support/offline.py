@@ -1,4 +1,4 @@
-"""Kernels without a GPU: what a call launches and reads, and what each launch needs."""
+"""Without a GPU: compile a call's launches, read their resource usage, and count its loads."""
 
 import importlib
 import re
@@ -38,12 +38,12 @@ class Binary:
 @dataclass(frozen=True)
 class KernelLaunch:
     name: str
-    programs: int | None = None  # None for a torch operator, as is the binary
+    programs: int | None = None  # the grid's size, or None for a torch operator
     binary: Binary | None = None
 
 
 class _TorchLaunches(TorchDispatchMode):
-    """Notes the torch operators that do work on a device: all but views and bare allocations."""
+    """Records the torch operators that do work on a device: all but views and bare allocations."""
 
     def __init__(self, launches: list[KernelLaunch]) -> None:
         super().__init__()
@@ -72,7 +72,9 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Kernel
     def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         compiled = run(function, *args, grid=grid, warmup=True, **kwargs)
         x, y, z = (*grid, 1, 1)[:3]
-        launches.append(KernelLaunch(compiled.name, x * y * z, _describe(compiled, capability)))
+        launches.append(
+            KernelLaunch(compiled.name, x * y * z, _resource_usage(compiled, capability))
+        )
 
     jit = importlib.import_module("triton.runtime.jit")
     with (
@@ -85,7 +87,7 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Kernel
 
 
 def count_passes(call: Callable[[], object], tensor: Tensor) -> float:
-    """How many times over a launcher's kernels read a dense tensor. It takes the interpreter."""
+    """How many times over a launcher's kernels read a dense tensor. Needs the interpreter."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
     load, start, read = builder.create_masked_load, tensor.data_ptr(), 0
@@ -101,7 +103,7 @@ def count_passes(call: Callable[[], object], tensor: Tensor) -> float:
 
 
 @cache
-def _describe(compiled: Any, capability: int) -> Binary:
+def _resource_usage(compiled: Any, capability: int) -> Binary:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()

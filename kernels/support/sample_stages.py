@@ -1,6 +1,6 @@
 """The sampler's three kernels. Only the first is sure to read a whole row.
 
-1. `scan_kernel` sums each tile up in two numbers: its top rank and its mass.
+1. `scan_kernel` reduces each tile to two numbers: its top rank and its softmax mass.
 2. `draw_kernel` rules out the tiles that those numbers put outside the support, and draws among the
    rest. Both split a row over programs of SPAN tiles.
 3. `settle_kernel` checks a row's winner against top-k and top-p, and draws again until one passes.
@@ -35,7 +35,7 @@ from .sample_torch import MAX_TEMPERATURE
 
 _MAX_TEMPERATURE = tl.constexpr(MAX_TEMPERATURE)
 # The noise spans less than 47, so a token below this weight cannot beat the top one.
-_HOPELESS = tl.constexpr(1e-21)
+_MIN_WEIGHT = tl.constexpr(1e-21)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NAN_ORDER = tl.constexpr(0x7FFFFFFF)
 
@@ -64,7 +64,7 @@ def scan_kernel(
     tiles = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     logits, ids = load_tiles(logits_ptr + row * row_stride, vocab, tiles)
 
-    # This is the only work done for every logit, so it has no division and no test for NaN.
+    # These lines run on every logit, so they have no division and no test for NaN.
     peaks = tl.max(logits, 1)
     columns = tl.min(tl.where(logits == peaks[:, None], tl.arange(0, TILE)[None, :], TILE), 1)
     tops = rank(order(peaks), tiles * TILE + columns)
@@ -95,17 +95,17 @@ def _load_settings(
         tl.minimum(tl.load(temperatures_ptr + request), _MAX_TEMPERATURE),
         tl.load(top_ks_ptr + request),
         tl.load(top_ps_ptr + request),
-        tl.maximum(tl.minimum(tl.load(min_ps_ptr + request), 1.0), _HOPELESS),
+        tl.maximum(tl.minimum(tl.load(min_ps_ptr + request), 1.0), _MIN_WEIGHT),
     )
 
 
 @triton.jit
-def _is_drawn(peak: tl.tensor, temperature: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+def _is_sampled(peak: tl.tensor, temperature: tl.tensor, top_k: tl.tensor) -> tl.tensor:
     return (top_k > 1) & (temperature > 0) & (tl.abs(peak) < INF)
 
 
 @triton.jit
-def _weigh(
+def _tile_masses(
     masses_ptr: tl.tensor,
     tops: tl.tensor,
     peak: tl.tensor,
@@ -146,18 +146,20 @@ def draw_kernel(
     tops = _load_tops(tops_ptr + row * TILES, vocab, tl.arange(0, TILES))
     top = tl.max(tops)
     peak = value_of(top)
-    if _is_drawn(peak, temperature, top_k):
-        weights, masses, budget = _weigh(masses_ptr + row * TILES, tops, peak, temperature, top_p)
-        # Dealt out in turn, because likely tokens crowd into the low ids.
+    if _is_sampled(peak, temperature, top_k):
+        weights, masses, budget = _tile_masses(
+            masses_ptr + row * TILES, tops, peak, temperature, top_p
+        )
+        # Tiles go to programs round-robin, because likely tokens crowd into the low ids.
         tiles = tl.program_id(1) + tl.arange(0, SPAN) * tl.num_programs(1)
         own = _load_tops(tops_ptr + row * TILES, vocab, tiles)
         own_weights = tl.exp((value_of(own) - peak) / temperature)
 
-        # What a tile with a higher top surely holds above one of ours: that top, or else all its
-        # mass less the most that could lie below.
+        # A lower bound on the mass that a tile with a higher top holds above the top of one of this
+        # program's tiles: its own top, or all its mass less the most that could lie below.
         higher = tops[None, :] > own[:, None]
-        surely = tl.maximum(weights[None, :], masses[None, :] - own_weights[:, None] * TILE)
-        count, mass = tl.sum(higher.to(tl.int32), 1), tl.sum(tl.where(higher, surely, 0.0), 1)
+        mass_above = tl.maximum(weights[None, :], masses[None, :] - own_weights[:, None] * TILE)
+        count, mass = tl.sum(higher.to(tl.int32), 1), tl.sum(tl.where(higher, mass_above, 0.0), 1)
         live = (own == top) | ((count < top_k) & (mass < budget) & (own_weights >= min_p))
         outside = tl.max(tl.where(live, LOWEST, own))
 
@@ -201,23 +203,21 @@ def settle_kernel(
     tops = _load_tops(tops_ptr + row * TILES, vocab, tiles)
     top = tl.max(tops)
     peak, winner = value_of(top), top
-    if _is_drawn(peak, temperature, top_k):
+    if _is_sampled(peak, temperature, top_k):
         programs = tl.arange(0, TILES // SPAN)
-        draws, ran = (
-            draws_ptr + row * 2 * (TILES // SPAN) + programs,
-            programs * SPAN * TILE < vocab,
-        )
+        draws = draws_ptr + row * 2 * (TILES // SPAN) + programs
+        ran = programs * SPAN * TILE < vocab
         winner = _rank_of_winner(row_ptr, tl.max(tl.load(draws, mask=ran, other=LOWEST)))
         if (winner < top) & ((top_k < vocab) | (top_p < 1)):
-            budget = _weigh(masses_ptr + row * TILES, tops, peak, temperature, top_p)[2]
+            budget = _tile_masses(masses_ptr + row * TILES, tops, peak, temperature, top_p)[2]
             key = noise_key(tl.load(seeds_ptr + request), tl.load(positions_ptr + row) + offset)
             # Ranks from `inside` up pass top-k and top-p. Ranks from `outside` down cannot win.
             inside = top
             outside = tl.max(tl.load(draws + TILES // SPAN, mask=ran, other=LOWEST))
             while winner < inside:
                 if winner > outside:
-                    # Rejecting winners alone could take a round per token, on logits biased
-                    # against the noise. Halving the interval too caps the rounds at a rank's bits.
+                    # Rejection alone could take an iteration per token, on logits biased against
+                    # the noise. Bisecting as well caps the iterations at the bits of a rank.
                     middle = winner + (inside - winner + 1) // 2
                     fails, both_fail = are_outside(
                         row_ptr,

@@ -1,7 +1,7 @@
 """What the sampler's stages share: ranks, and passes that read only some tiles of a row.
 
-A tile is 1,024 consecutive tokens. A rank is one int64 for a value and a token id: it is larger for
-a larger value, and among equal values for a lower id.
+A tile is 1,024 consecutive tokens. A rank is a sort key that packs a value and a token id in one
+int64: it is larger for a larger value, and among equal values for a lower id.
 """
 
 import math
@@ -40,8 +40,8 @@ def token_of(ranks: tl.tensor) -> tl.tensor:
 @triton.jit
 def value_of(ranks: tl.tensor) -> tl.tensor:
     orders = (ranks >> _ID_BITS).to(tl.int32)
-    size = tl.abs(orders).to(tl.float32, bitcast=True)
-    return tl.where(orders < 0, -size, size)
+    magnitude = tl.abs(orders).to(tl.float32, bitcast=True)
+    return tl.where(orders < 0, -magnitude, magnitude)
 
 
 @triton.jit
@@ -55,15 +55,15 @@ def load_tiles(
 
 
 @triton.jit
-def _queue(live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each live tile's place among the live ones, or else -1, and how many there are."""
+def _compact(live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each live tile's index among the live ones, or else -1, and their count."""
     counts = tl.cumsum(live.to(tl.int32), 0)
     return tl.where(live, counts - 1, -1), tl.max(counts)
 
 
 @triton.jit
 def _take(tiles: tl.tensor, places: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The tiles at WIDTH places of the queue. Past its end, one that is past any vocabulary."""
+    """WIDTH live tiles from index `first` on, padded with a tile that is past any vocabulary."""
     found = places[None, :] == first + tl.arange(0, WIDTH)[:, None]
     return tl.min(tl.where(found, tiles[None, :], MAX_VOCABULARY // TILE), 1)
 
@@ -89,19 +89,19 @@ def draw(
     top_score = gumbel(uniform(key, top_token))
     best = rank(order(top_score), top_token)
     # As g <= -log(u), matching the top token's score takes u <= weight * exp(-g[top]). Few tiles
-    # have such a token, and only they pay for the logarithms.
-    reach = 1.001 * tl.exp(-top_score)  # with a margin for rounding
-    places, count = _queue(live)
+    # have such a token, and only those compute the logarithms.
+    u_scale = 1.001 * tl.exp(-top_score)  # with a margin for rounding
+    places, count = _compact(live)
     first = tl.zeros_like(count)
     while first < count:
         logits, ids = load_tiles(row_ptr, vocab, _take(tiles, places, first, WIDTH))
         scaled = (logits - peak) / temperature
         weights, u = tl.exp(scaled), uniform(key, ids)
-        contends = (u <= weights * reach) & (weights >= min_p) & (ids != top_token)
-        if tl.max(contends.to(tl.int32)) > 0:
-            contends &= rank(order(logits), ids) > outside
+        is_candidate = (u <= weights * u_scale) & (weights >= min_p) & (ids != top_token)
+        if tl.max(is_candidate.to(tl.int32)) > 0:
+            is_candidate &= rank(order(logits), ids) > outside
             scores = rank(order(scaled + gumbel(u)), ids)
-            best = tl.maximum(best, tl.max(tl.where(contends, scores, best)))
+            best = tl.maximum(best, tl.max(tl.where(is_candidate, scores, best)))
         first += WIDTH
     return best
 
@@ -124,7 +124,7 @@ def are_outside(
     lower_count = tl.zeros((WIDTH, TILE), tl.int32)
     higher_mass, higher_count = lower_mass, lower_count
     tiles = tl.arange(0, tops.shape[0])
-    places, count = _queue(tops > lower)
+    places, count = _compact(tops > lower)
     first = tl.zeros_like(count)
     while first < count:
         logits, ids = load_tiles(row_ptr, vocab, _take(tiles, places, first, WIDTH))

@@ -34,13 +34,13 @@ def sample_reference(
 
 
 def draw_by_sorting(logits: Tensor, keys: Tensor, *settings: Tensor) -> Tensor:
-    """For a GPU, as it never waits for the device. All arguments have one entry per row."""
+    """For a GPU: it needs no host synchronisation. All arguments have one entry per row."""
     tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     places = torch.arange(logits.shape[1], device=logits.device)
     for start in range(0, len(logits), _SORTED_ROWS):
         rows = slice(start, start + _SORTED_ROWS)
         temperature, top_k, top_p, min_p = (each[rows, None] for each in settings)
-        # Adding zero makes one logit of both zeros.
+        # Adding 0.0 turns -0.0 into 0.0, so that the two tie.
         ranked, ids = (logits[rows].float() + 0.0).sort(descending=True, stable=True)
         scaled = (ranked - ranked[:, :1]) / temperature.clamp(max=MAX_TEMPERATURE)
         weights = scaled.exp()
@@ -55,7 +55,7 @@ def draw_by_sorting(logits: Tensor, keys: Tensor, *settings: Tensor) -> Tensor:
 
 
 def draw_row_by_row(logits: Tensor, keys: Tensor, *settings: Tensor) -> Tensor:
-    """For a CPU: a row stays in the cache, and drops the tokens that cannot win."""
+    """For a CPU: a row stays in the CPU's cache, and the tokens that cannot win are not sorted."""
     tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     for row, values in enumerate(zip(*(each.tolist() for each in settings), strict=True)):
         tokens[row] = _sample_row(logits[row].float(), keys[row], *values)
@@ -81,10 +81,10 @@ def _sample_row(
         return count > 0 and (count >= top_k or mass >= budget or weights[token].item() < min_p)
 
     # The top token is in the support, so the winner has to match its score. As g <= -log(u), that
-    # takes u <= weight * exp(-g[top]). Few tokens pass, and only they pay for the logarithms.
+    # takes u <= weight * exp(-g[top]). Few tokens pass, and only those need the logarithms.
     u = uniform_reference(key, torch.arange(vocab, device=key.device))
-    reach = 1.001 * math.exp(-gumbel_reference(u[top]))  # with a margin for rounding
-    ids = (u <= weights * reach).nonzero()[:, 0]
+    u_scale = 1.001 * math.exp(-gumbel_reference(u[top]))  # with a margin for rounding
+    ids = (u <= weights * u_scale).nonzero()[:, 0]
     scores = scaled[ids] + gumbel_reference(u[ids])
 
     winner = ids[scores.argmax()]

@@ -25,10 +25,10 @@ def random_trees(rng, requests, width, depth):
 
 
 def walk(tokens, drafts, rows, children, siblings, depth):
-    narrowed, counts = tokens.int(), torch.zeros(len(rows), dtype=torch.int32)
+    int32_tokens, counts = tokens.int(), torch.zeros(len(rows), dtype=torch.int32)
     paths = torch.zeros(len(rows), depth, dtype=torch.int32)
     verify_tree_greedy_cpu(
-        predicts=narrowed,
+        predicts=int32_tokens,
         accept_index=paths,
         accept_token_num=counts,
         candidates=drafts,
@@ -37,7 +37,7 @@ def walk(tokens, drafts, rows, children, siblings, depth):
         retrive_next_sibling=siblings,
         target_predict=tokens.view_as(rows),
     )
-    return [narrowed, counts + 1, paths]
+    return [int32_tokens, counts + 1, paths]
 
 
 def test_kernel_and_reference_walk_as_sglang_does(run_probe):

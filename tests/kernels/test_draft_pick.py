@@ -17,7 +17,7 @@ TABLE = sampling_table(SEEDS, *map(torch.tensor, zip(*SETTINGS, strict=True)))
 
 
 def pick(run_probe, logits, slots, *, token_map=None, topk=1, first=False):
-    """The tokens and their shares, once the kernel and its reference are seen to agree."""
+    """The tokens and their probabilities, once the kernel and its reference are seen to agree."""
     rows = len(logits)
     positions, arrivals = 1000 * torch.arange(rows), torch.zeros(rows, dtype=torch.int32)
     chain = torch.full((rows, 3), -1)[:, 1]
@@ -62,18 +62,18 @@ def test_rows_that_are_split_across_blocks(run_probe, vocab, topk):
 def test_a_greedy_request_gets_torchs_top_k_and_softmax(run_probe):
     torch.manual_seed(0)
     logits = torch.randn(3, 77) - 5
-    tokens, shares = pick(run_probe, logits, [0], topk=4)
-    torch.testing.assert_close((shares, tokens), tuple(logits.softmax(1).topk(4)))
+    tokens, probs = pick(run_probe, logits, [0], topk=4)
+    torch.testing.assert_close((probs, tokens), tuple(logits.softmax(1).topk(4)))
 
 
 @pytest.mark.parametrize("topk", [1, 3])
 def test_rows_that_are_not_finite_give_tokens_in_range(run_probe, topk):
     inf, nan = math.inf, math.nan
     logits = torch.tensor([[nan] * 3, [-inf] * 3, [nan, -inf, 0], [0, inf, inf]]).repeat(2, 1)
-    tokens, shares = pick(run_probe, logits, [0, 1], topk=topk)
+    tokens, probs = pick(run_probe, logits, [0, 1], topk=topk)
     expected = [[0, 1, 2], [0, 1, 2], [2, 0, 1], [1, 2, 0]] * 2
     assert tokens.tolist() == [row[:topk] for row in expected]
-    assert shares.isfinite().all()
+    assert probs.isfinite().all()
 
 
 def test_no_rows(run_probe):

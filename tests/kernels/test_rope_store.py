@@ -1,4 +1,4 @@
-"""The fused rotation and paged store against torch."""
+"""The fused RoPE and paged store against torch."""
 
 import pytest
 import torch
@@ -12,8 +12,8 @@ SLOTS = torch.tensor([9, 0, 3, 0, 1])
 POSITIONS = torch.tensor([0, 5, 49, 0, 17])
 
 
-def cos_sin(rotated):
-    angles = 7 * torch.rand(50, rotated // 2)
+def cos_sin(rotary_dim):
+    angles = 7 * torch.rand(50, rotary_dim // 2)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
@@ -43,12 +43,12 @@ def test_the_reference_on_a_quarter_turn_of_the_first_pair(interleaved, expected
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("heads", "dim", "rotated"), [(1, 2, 2), (3, 21, 10), (9, 128, 128)])
-def test_odd_shapes(run_probe, heads, dim, rotated, normed, interleaved):
+@pytest.mark.parametrize(("heads", "dim", "rotary_dim"), [(1, 2, 2), (3, 21, 10), (9, 128, 128)])
+def test_odd_shapes(run_probe, heads, dim, rotary_dim, normed, interleaved):
     torch.manual_seed(dim)
     _, k, v = torch.randn(5, 3, heads, dim).unbind(1)
     caches = torch.randn(2, 11, heads, dim)
-    rest = (cos_sin(rotated), interleaved, torch.randn(dim) if normed else None, None, 0.1)
+    rest = (cos_sin(rotary_dim), interleaved, torch.randn(dim) if normed else None, None, 0.1)
     assert_agrees(run_probe, k, v, *caches, SLOTS, POSITIONS, *rest)
 
 
