@@ -37,13 +37,13 @@ def test_silu_and_mul(shape, scale):
     torch.testing.assert_close(rowwise.silu_and_mul(x), functional.silu(gate) * up)
 
 
-def test_rope_turns_pairs_of_columns_in_place(shape):
+def test_rope_rotates_pairs_of_columns_in_place(shape):
     rows, size = shape
     qkv, angles = torch.randn(rows, 5 * size), 9 * torch.rand(50, size // 2)
     positions, expected = torch.randint(50, (rows,), dtype=torch.int32), qkv.clone()
     heads = expected.unflatten(1, (5, 2, -1))[:, :4]
-    turned = torch.complex(*heads.unbind(2)) * torch.exp(1j * angles[positions, None])
-    heads.copy_(torch.stack([turned.real, turned.imag], 2))
+    rotated = torch.complex(*heads.unbind(2)) * torch.exp(1j * angles[positions, None])
+    heads.copy_(torch.stack([rotated.real, rotated.imag], 2))
     q, k, _ = qkv.split([3 * size, size, size], 1)
     rowwise.rope_(q, k, positions, torch.cat([angles.cos(), angles.sin()], 1))
     torch.testing.assert_close(qkv, expected)

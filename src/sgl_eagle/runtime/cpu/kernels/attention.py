@@ -25,23 +25,23 @@ from sgl_eagle.runtime.cpu.kernels.launch import (
 from sgl_eagle.runtime.cpu.kernels.simd import (
     exp,
     fma,
-    largest,
     load,
     maximum,
     pointer_to,
     prefetch,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
-    total,
 )
 
 _LANES = 8
 # Keys are taken four at a time, and prefetched this many ahead.
-_AHEAD = 8
+_PREFETCH = 8
 
 
 class Visibility(NamedTuple):
-    """Who sees what in one forward pass. The lengths and `requests` are int64.
+    """The attention mask of one forward pass. The lengths and `requests` are int64.
 
     `req_to_token[requests[i]]` lists request i's KV slots. Its queries are `query_lens[i]`
     consecutive rows, and all see its first `prefix_lens[i]` slots. `tail`, [batch, queries, n],
@@ -69,8 +69,8 @@ def attend(
 ) -> Tensor:
     """q is [rows, heads, dim]; k and v are whole caches, [slots, kv_heads, dim].
 
-    The result has the first `v_dim` of v's columns. With a `window`, a query sees itself and that
-    many keys before it.
+    The result has the first `v_dim` of v's columns. With a sliding `window`, a query sees itself
+    and that many keys before it.
     """
     rows, heads, dim = q.shape
     if q.stride()[1:] != (dim, 1):
@@ -87,16 +87,18 @@ def attend(
 
 
 @inline
-def _rows(cache: Any, slots: Any, at: int, step: int) -> tuple[int, int, int, int]:
+def _kv_offsets(cache: Any, slots: Any, at: int, step: int) -> tuple[int, int, int, int]:
     """Where the rows of four slots start in the cache. Prefetches those of later slots."""
-    for later in range(at + _AHEAD, at + _AHEAD + 4):
+    for later in range(at + _PREFETCH, at + _PREFETCH + 4):
         for line in range(0, step, 16):
             prefetch(cache, slots[later] * step + line)
     return slots[at] * step, slots[at + 1] * step, slots[at + 2] * step, slots[at + 3] * step
 
 
 @inline
-def _score(scores: Any, at: int, q: Any, q_at: int, k: Any, rows: Any, k_at: int, dim: int) -> None:
+def _qk_dots(
+    scores: Any, at: int, q: Any, q_at: int, k: Any, rows: Any, k_at: int, dim: int
+) -> None:
     """One head's dot products with four keys."""
     s0 = s1 = s2 = s3 = splat(float32(0), _LANES)
     for n in range(0, dim, _LANES):
@@ -105,30 +107,30 @@ def _score(scores: Any, at: int, q: Any, q_at: int, k: Any, rows: Any, k_at: int
         s1 = fma(x, load(k, rows[1] + k_at + n, _LANES), s1)
         s2 = fma(x, load(k, rows[2] + k_at + n, _LANES), s2)
         s3 = fma(x, load(k, rows[3] + k_at + n, _LANES), s3)
-    scores[at], scores[at + 1] = total(s0), total(s1)
-    scores[at + 2], scores[at + 3] = total(s2), total(s3)
+    scores[at], scores[at + 1] = reduce_sum(s0), reduce_sum(s1)
+    scores[at + 2], scores[at + 3] = reduce_sum(s2), reduce_sum(s3)
 
 
 @inline
 def _softmax(scores: Any, at: int, count: int, padded: int, scale: float) -> None:
-    """Of `count` scores, in place. The padding after them gets no weight."""
+    """The softmax of `count` scores, in place. The padding after them gets no weight."""
     for key in range(at + count, at + padded):
         scores[key] = -np.inf
-    peak, zero = load(scores, at, _LANES), splat(float32(0), _LANES)
+    maxima, zero = load(scores, at, _LANES), splat(float32(0), _LANES)
     for key in range(at, at + padded, _LANES):
-        peak = maximum(peak, load(scores, key, _LANES))
-    mass, offset = zero, splat(-largest(peak) * scale, _LANES)
+        maxima = maximum(maxima, load(scores, key, _LANES))
+    exp_sum, offset = zero, splat(-reduce_max(maxima) * scale, _LANES)
     for key in range(at, at + padded, _LANES):
         weights = exp(fma(load(scores, key, _LANES), splat(scale, _LANES), offset))
-        mass = fma(weights, splat(float32(1), _LANES), mass)
+        exp_sum = fma(weights, splat(float32(1), _LANES), exp_sum)
         store(scores, key, weights)
-    portion = splat(float32(1) / total(mass), _LANES)
+    normaliser = splat(float32(1) / reduce_sum(exp_sum), _LANES)
     for key in range(at, at + padded, _LANES):
-        store(scores, key, fma(load(scores, key, _LANES), portion, zero))
+        store(scores, key, fma(load(scores, key, _LANES), normaliser, zero))
 
 
 @inline
-def _mix(
+def _add_values(
     weights: Any, at: int, out: Any, out_at: int, v: Any, rows: Any, v_at: int, dim: int
 ) -> None:
     """Add four weighted values to one head's output."""
@@ -155,28 +157,28 @@ def _one_query(
     scores: Any,
     scale: float,
     shape: tuple[int, int, int],
-    mine: range,
+    own_heads: range,
     dim: int,
     v_dim: int,
 ) -> None:
     kv_heads, group, v_row = shape
     padded = -(-count // _LANES) * _LANES
     for key in range(0, count, 4):
-        rows = _rows(k, slots, first + key, kv_heads * dim)
-        for kv in mine:
+        rows = _kv_offsets(k, slots, first + key, kv_heads * dim)
+        for kv in own_heads:
             for head in range(kv * group, (kv + 1) * group):
-                _score(scores, head * padded + key, q, q_at + head * dim, k, rows, kv * dim, dim)
-    for key in range(-_AHEAD, 0, 4):
-        _rows(v, slots, first + key, kv_heads * v_row)
-    for head in range(mine.start * group, mine.stop * group):
+                _qk_dots(scores, head * padded + key, q, q_at + head * dim, k, rows, kv * dim, dim)
+    for key in range(-_PREFETCH, 0, 4):
+        _kv_offsets(v, slots, first + key, kv_heads * v_row)
+    for head in range(own_heads.start * group, own_heads.stop * group):
         _softmax(scores, head * padded, count, padded, scale)
-    for n in range(mine.start * group * v_dim, mine.stop * group * v_dim):
+    for n in range(own_heads.start * group * v_dim, own_heads.stop * group * v_dim):
         out[out_at + n] = 0
     for key in range(0, count, 4):
-        rows = _rows(v, slots, first + key, kv_heads * v_row)
-        for kv in mine:
+        rows = _kv_offsets(v, slots, first + key, kv_heads * v_row)
+        for kv in own_heads:
             for head in range(kv * group, (kv + 1) * group):
-                _mix(
+                _add_values(
                     scores,
                     head * padded + key,
                     out,
@@ -213,33 +215,33 @@ def _attend(
     scale: FloatBits,
     window: int,
 ) -> None:
-    shape, row, most = (kv_heads, heads // kv_heads, v_row), -1, 0
+    shape, row, max_keys = (kv_heads, heads // kv_heads, v_row), -1, 0
     for request in range(batch):
-        most = max(most, prefix_lens[request] + max(tail_len, query_lens[request]))
+        max_keys = max(max_keys, prefix_lens[request] + max(tail_len, query_lens[request]))
     # The list of a query's slots has room for prefetching on either side.
-    listed = np.empty(most + 2 * _AHEAD + 4, np.int64)
-    scratch = np.empty(heads * (most + _LANES), np.float32)
-    # The parts take turns by request, or else by query, or else share the KV heads.
+    slot_list = np.empty(max_keys + 2 * _PREFETCH + 4, np.int64)
+    scratch = np.empty(heads * (max_keys + _LANES), np.float32)
+    # The work is split over the parts by request, or else by query, or else by KV head.
     by_head = batch * query_lens[0] < parts
-    mine = share(kv_heads, part, parts) if by_head else range(kv_heads)
+    own_heads = share(kv_heads, part, parts) if by_head else range(kv_heads)
     for request in range(batch):
         at, prefix = requests[request] * table_stride, prefix_lens[request]
         for query in range(query_lens[request]):
             row += 1
             if not by_head and (request if batch >= 4 * parts else row) % parts != part:
                 continue
-            slots, scores = pointer_to(listed), pointer_to(scratch)
-            end = _AHEAD + (prefix if tail_len else prefix + query + 1)
-            for key in range(end - _AHEAD):
-                slots[_AHEAD + key] = table[at + key]
+            slots, scores = pointer_to(slot_list), pointer_to(scratch)
+            end = _PREFETCH + (prefix if tail_len else prefix + query + 1)
+            for key in range(end - _PREFETCH):
+                slots[_PREFETCH + key] = table[at + key]
             for key in range(tail_len):
                 slots[end] = table[at + prefix + key]
                 end += tail[row * tail_len + key]
-            for key in range(end, end + _AHEAD + 4):
+            for key in range(end, end + _PREFETCH + 4):
                 slots[key] = slots[end - 1]
-            first = _AHEAD if window < 0 else max(_AHEAD, end - window - 1)
+            first = _PREFETCH if window < 0 else max(_PREFETCH, end - window - 1)
             where = (out, row * heads * v_dim, q, row * q_stride, k, v, slots, first, end - first)
-            if dim == v_dim == 64:  # As a constant, it unrolls the inner loops.
-                _one_query(*where, scores, as_float(scale), shape, mine, 64, 64)
+            if dim == v_dim == 64:  # A constant head size lets LLVM unroll the inner loops.
+                _one_query(*where, scores, as_float(scale), shape, own_heads, 64, 64)
             else:
-                _one_query(*where, scores, as_float(scale), shape, mine, dim, v_dim)
+                _one_query(*where, scores, as_float(scale), shape, own_heads, dim, v_dim)

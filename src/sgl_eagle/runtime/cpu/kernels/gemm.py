@@ -1,4 +1,4 @@
-"""x @ weight.T for a weight that was packed once.
+"""GEMM: x @ weight.T, for a weight that was packed once into panels of columns.
 
 A decode step is bound by reading the weights, so the next panel is prefetched while this one is
 multiplied. Each output is one chain of multiply-adds, so a row's result is the same in any batch.
@@ -14,11 +14,11 @@ from torch import Tensor
 from sgl_eagle.runtime.cpu.kernels.launch import Bfloats, Bytes, CpuKernel, Floats, inline, share
 from sgl_eagle.runtime.cpu.kernels.simd import fma, load, prefetch, splat, store
 
-# A tile of sums is 6 rows by a panel's columns, which fills three quarters of the registers.
+# A tile of accumulators is 6 rows by a panel's columns, which fills 3/4 of the vector registers.
 # The width follows the CPU features by which Numba keys its cache.
 PANEL = 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16
 _TILE_ROWS = 6
-# The rows that are multiplied together should stay in the second-level cache.
+# The rows that are multiplied together should stay in the L2 cache.
 _BLOCK_FLOATS = 1 << 16
 # A single tile prefetches this many weights ahead. Several take turns to prefetch the next panel.
 _AHEAD = 4096
@@ -54,14 +54,14 @@ def _tile(
 ) -> None:
     """`rows` is a constant where this is inlined, so the unused rows cost nothing.
 
-    `at` is the first row, the panel, the first weight to prefetch and the step to the next.
+    `at` is the first row, the panel, the first weight to prefetch and the stride of the prefetches.
     """
-    row, panel, ahead, pace = at
+    row, panel, ahead, stride = at
     x_at, w_at, out_at = row * inputs, panel * inputs * PANEL, row * outputs + panel * PANEL
     s0 = s1 = s2 = s3 = s4 = s5 = splat(float32(0), PANEL)
     for k in range(inputs):
         for line in range(0, PANEL, 16):
-            prefetch(weight, ahead + k * pace + line)
+            prefetch(weight, ahead + k * stride + line)
         w = load(weight, w_at + k * PANEL, PANEL)
         s0 = fma(splat(x[x_at + k], PANEL), w, s0)
         if rows > 1:
@@ -88,20 +88,22 @@ def _tile(
 
 
 @inline
-def _gemm(mine: range, out: Any, x: Any, weight: Any, rows: int, inputs: int, outputs: int) -> None:
+def _gemm(
+    own_panels: range, out: Any, x: Any, weight: Any, rows: int, inputs: int, outputs: int
+) -> None:
     blocks = -(-rows // max(_BLOCK_FLOATS // inputs, 8 * _TILE_ROWS))
     for block in range(blocks):
         first = rows * block // blocks
         count = rows * (block + 1) // blocks - first
         tiles = -(-count // _TILE_ROWS)
-        pace = -(-PANEL // tiles)
-        for panel in mine:
+        stride = -(-PANEL // tiles)
+        for panel in own_panels:
             for tile in range(tiles):
                 start, end = count * tile // tiles, count * (tile + 1) // tiles
                 ahead = (panel + 1) * inputs * PANEL + tile * inputs * PANEL // tiles
                 if tiles == 1:
                     ahead = panel * inputs * PANEL + _AHEAD
-                at = (first + start, panel, ahead, pace)
+                at = (first + start, panel, ahead, stride)
                 if end - start == 1:
                     _tile(1, out, x, weight, at, inputs, outputs)
                 elif end - start == 2:
@@ -156,8 +158,8 @@ def _gemm_int8(
     inputs: int,
     panels: int,
 ) -> None:
-    mine, outputs = share(panels, part, parts), panels * PANEL
-    _gemm(mine, out, x, weight, rows, inputs, outputs)
+    own_panels, outputs = share(panels, part, parts), panels * PANEL
+    _gemm(own_panels, out, x, weight, rows, inputs, outputs)
     for row in range(rows):
-        for column in range(mine.start * PANEL, mine.stop * PANEL):
+        for column in range(own_panels.start * PANEL, own_panels.stop * PANEL):
             out[row * outputs + column] *= scales[column]

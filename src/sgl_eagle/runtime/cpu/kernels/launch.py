@@ -34,9 +34,11 @@ FloatBits = int
 
 _ARGUMENTS = 21
 _WORDS = 1 + _ARGUMENTS
-# The words before a program's launches. The two counters are of parts, and start at zero.
+# A program is a header and then its launches. These are offsets in the header, and its length.
+# _CLAIMED and _DONE count parts, and start at zero.
 _CLAIMED, _DONE, _PARTS, _COUNT, _YIELD_AT, _HEADER = 0, 1, 8, 9, 10, 16
-# About 10 microseconds, after which the thread that is waited for has probably lost its core.
+# A waiting thread spins for about 10 microseconds and then yields, as the thread that it waits for
+# has probably been preempted.
 _SPINS = 20_000
 _TORCH = ctypes.CDLL(torch._C.__file__)
 _YIELD = ctypes.cast(_TORCH.sched_yield, ctypes.c_void_p).value or 0
@@ -50,7 +52,8 @@ numba.config.CACHE_DIR = str(cache_dir() / "cpu-kernels" / hashlib.sha256(_SOURC
 # While a graph is being captured, this gets each launch with its tensors, in place of a run.
 recorder: Callable[[list[int], list[Tensor]], None] | None = None
 
-inline = numba.njit(forceinline=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+inline = numba.njit(forceinline=True, **_OPTIONS)
 
 
 @intrinsic
@@ -74,7 +77,7 @@ def _call(_: Any, address: Any, words: Any) -> Any:
 
 
 @intrinsic
-def _read(_: Any, words: Any, index: Any) -> Any:
+def _atomic_load(_: Any, words: Any, index: Any) -> Any:
     def emit(_context: Any, builder: Any, _types: Any, values: Any) -> Any:
         return builder.load_atomic(builder.gep(values[0], values[1:]), "acquire", 8)
 
@@ -82,8 +85,8 @@ def _read(_: Any, words: Any, index: Any) -> Any:
 
 
 @intrinsic
-def _advance(_: Any, words: Any, index: Any, seen: Any) -> Any:
-    """Add one to a counter if it is still `seen`, atomically, and say whether it was."""
+def _try_increment(_: Any, words: Any, index: Any, seen: Any) -> Any:
+    """Compare-and-swap: add one to a counter if it is still `seen`, and say whether it was."""
 
     def emit(_context: Any, builder: Any, _types: Any, values: Any) -> Any:
         counter, seen = builder.gep(values[0], values[1:2]), values[2]
@@ -94,7 +97,7 @@ def _advance(_: Any, words: Any, index: Any, seen: Any) -> Any:
 
 
 class CpuKernel:
-    """Decorates a function of (part, parts, *arguments), whose parts run side by side.
+    """Decorates a function of (part, parts, *arguments), whose parts run in parallel.
 
     A call passes the arguments: a tensor or None for a pointer, and a float for `FloatBits`.
     """
@@ -109,8 +112,7 @@ class CpuKernel:
         hints = get_type_hints(self._function, include_extras=True)
         del hints["return"]
         words = [types.int64 if hint is int else hint.__metadata__[0] for hint in hints.values()]
-        options = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-        return numba.cfunc(types.none(*words), cache=True, **options)(self._function)
+        return numba.cfunc(types.none(*words), cache=True, **_OPTIONS)(self._function)
 
     def __call__(self, *arguments: Tensor | float | None) -> None:
         launch = [self.compiled.address, *map(_word, arguments)]
@@ -122,7 +124,7 @@ class CpuKernel:
 
 
 class IndexKernel(CpuKernel):
-    """Torch's operations do run during capture, so the indices that they are given must be real."""
+    """Writes indices. It runs during graph capture too, as torch's operations then use them."""
 
     _runs_during_capture = True
 
@@ -137,18 +139,20 @@ def _word(argument: Tensor | float | None) -> int:
 
 @CpuKernel
 def _work(program: Longs) -> None:
-    """Run any part whose launch is due. With barriers, a preempted thread would stall each one."""
+    """Claim and run parts of the current launch. A barrier would wait for preempted threads."""
     parts, spins = program[_PARTS], 0
     while True:
-        ticket = _read(program, _CLAIMED)
+        ticket = _atomic_load(program, _CLAIMED)
         launch, part = divmod(ticket, parts)
         if launch == program[_COUNT]:
             return
-        if _read(program, _DONE) >= launch * parts and _advance(program, _CLAIMED, ticket):
+        if _atomic_load(program, _DONE) >= launch * parts and _try_increment(
+            program, _CLAIMED, ticket
+        ):
             at, spins = _HEADER + launch * _WORDS, 0
             arguments = to_fixed_tuple(numba.carray(program, at + _WORDS)[at + 1 :], _ARGUMENTS)
             _call(program[at], (part, parts, *arguments))
-            while not _advance(program, _DONE, _read(program, _DONE)):
+            while not _try_increment(program, _DONE, _atomic_load(program, _DONE)):
                 pass
         else:
             spins += 1
@@ -157,7 +161,7 @@ def _work(program: Longs) -> None:
 
 
 class Launches:
-    """A call runs them in order, and each starts when the one before it has ended."""
+    """A call runs the launches in order: each starts when the one before it has ended."""
 
     def __init__(self, launches: Sequence[list[int]]) -> None:
         self._program = program = array("q", bytes(8 * _HEADER))

@@ -1,4 +1,4 @@
-"""The argmax of each row of logits, and a chain's next draft, which is one with noise."""
+"""The argmax of each row of logits, and a chain's next draft: an argmax with Gumbel noise."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ from sgl_eagle.runtime.cpu.kernels.launch import (
     inline,
     share,
 )
-from sgl_eagle.runtime.cpu.kernels.simd import largest, load, maximum, splat
+from sgl_eagle.runtime.cpu.kernels.simd import load, maximum, reduce_max, splat
 
 _LANES = 32
 _TEMPERATURE, _TOP_P, _TOP_K, _MIN_P, _SEED_LO, _SEED_HI = (
@@ -40,15 +40,15 @@ def argmax(logits: Tensor) -> Tensor:
 
 
 @inline
-def _best(logits: Any, at: int, vocab: int) -> int:
-    best, start, whole = float32(-math.inf), 0, vocab - vocab % (8 * _LANES)
-    for block in range(0, whole, 8 * _LANES):
-        peaks = splat(best, _LANES)
+def _row_argmax(logits: Any, at: int, vocab: int) -> int:
+    best, start, blocked = float32(-math.inf), 0, vocab - vocab % (8 * _LANES)
+    for block in range(0, blocked, 8 * _LANES):
+        maxima = splat(best, _LANES)
         for n in range(block, block + 8 * _LANES, _LANES):
-            peaks = maximum(peaks, load(logits, at + n, _LANES))
-        if largest(peaks) > best:
-            best, start = largest(peaks), block
-    for n in range(whole, vocab):
+            maxima = maximum(maxima, load(logits, at + n, _LANES))
+        if reduce_max(maxima) > best:
+            best, start = reduce_max(maxima), block
+    for n in range(blocked, vocab):
         if logits[at + n] > best:
             best, start = logits[at + n], n
     for n in range(start, vocab):
@@ -62,7 +62,7 @@ def _argmax(
     part: int, parts: int, out: Longs, logits: Floats, rows: int, vocab: int, stride: int
 ) -> None:
     for row in share(rows, part, parts):
-        out[row] = _best(logits, row * stride, vocab)
+        out[row] = _row_argmax(logits, row * stride, vocab)
 
 
 def draft_pick(
@@ -77,13 +77,13 @@ def draft_pick(
 ) -> tuple[Tensor, Tensor]:
     """The Triton kernel of this name, for top-k 1. Logits are float32 and the indices int64."""
     assert logits.dtype == torch.float32 and positions.dtype == slots.dtype == torch.int64
-    shares, tokens = logits.new_empty(len(logits), 1), positions.new_empty(len(logits), 1)
+    probs, tokens = logits.new_empty(len(logits), 1), positions.new_empty(len(logits), 1)
     _draft_pick(
-        *(shares, tokens, chain, logits, positions, token_map, table, slots, *logits.shape),
+        *(probs, tokens, chain, logits, positions, token_map, table, slots, *logits.shape),
         *(logits.stride(0), table.stride(0), -1 if chain is None else chain.stride(0)),
         *(token_map is not None, first, float(strength)),
     )
-    return shares, tokens
+    return probs, tokens
 
 
 @inline
@@ -103,7 +103,7 @@ def _uniform(key: Any, token: int) -> float:
 def _draft_pick(
     part: int,
     parts: int,
-    shares: Floats,
+    probs: Floats,
     tokens: Longs,
     chain: Longs,
     logits: Floats,
@@ -114,7 +114,7 @@ def _draft_pick(
     rows: int,
     vocab: int,
     stride: int,
-    field: int,
+    table_stride: int,
     chain_stride: int,
     mapped: int,
     first: int,
@@ -123,23 +123,30 @@ def _draft_pick(
     for row in share(rows, part, parts):
         positions[row] += 1 - first
         at, slot = row * stride, slots[row]
-        kept = min(as_float(table[_TOP_P * field + slot]), 1 - 1 / table[_TOP_K * field + slot])
-        kept = min(kept, 1 - math.sqrt(as_float(table[_MIN_P * field + slot])))
-        scale = as_float(strength) * min(as_float(table[_TEMPERATURE * field + slot]), 1) * kept
-        pick = _best(logits, at, vocab)
+        damping = min(
+            as_float(table[_TOP_P * table_stride + slot]),
+            1 - 1 / table[_TOP_K * table_stride + slot],
+        )
+        damping = min(damping, 1 - math.sqrt(as_float(table[_MIN_P * table_stride + slot])))
+        scale = (
+            as_float(strength)
+            * min(as_float(table[_TEMPERATURE * table_stride + slot]), 1)
+            * damping
+        )
+        pick = _row_argmax(logits, at, vocab)
         if scale > 0:
-            high, low = table[_SEED_HI * field + slot], table[_SEED_LO * field + slot]
+            high, low = table[_SEED_HI * table_stride + slot], table[_SEED_LO * table_stride + slot]
             seed = uint64(high << 32 | low & 0xFFFFFFFF)
             key = _splitmix(_splitmix(seed, 0), positions[row] + 1)
             # No noise is below -3, so the likeliest token's score is at least this.
             best = logits[at + pick] - 3 * scale
             for n in range(vocab):
                 u = _uniform(key, token_map[n] if mapped else n)
-                # The noise is under -log(u), which spares most tokens the logarithms.
+                # The noise is under -log(u), so under 5 for u >= 1/128: few tokens need the logs.
                 if u < 1 / 128 or logits[at + n] + 5 * scale > best:
                     score = logits[at + n] - scale * math.log(-math.log1p(-u))
                     if score > best:
                         pick, best = n, score
-        shares[row], tokens[row] = 1, token_map[pick] if mapped and not first else pick
+        probs[row], tokens[row] = 1, token_map[pick] if mapped and not first else pick
         if chain_stride >= 0:
             chain[row * chain_stride] = tokens[row]

@@ -31,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, and the sum."""
+    """RMSNorm of `x + residual`, and that sum."""
     out, summed = x.new_empty(x.shape), x.new_empty(x.shape)
     strides = x.stride(0), residual.stride(0)
     _rms_norm(out, summed, x, residual, weight, *x.shape, *strides, float(eps))
@@ -103,13 +103,13 @@ def _rope(
     q_stride: int,
     k_width: int,
     k_stride: int,
-    longest: int,
+    max_positions: int,
     head_size: int,
 ) -> None:
     half = head_size // 2
     for row in share(rows, part, parts):
         # A draft can reach past the table's end. It is never accepted there.
-        angles = min(positions[row], longest - 1) * head_size
+        angles = min(positions[row], max_positions - 1) * head_size
         for x, at, width in ((q, row * q_stride, q_width), (k, row * k_stride, k_width)):
             for head in range(at, at + width, head_size):
                 for n in range(half):

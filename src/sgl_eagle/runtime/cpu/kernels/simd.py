@@ -1,4 +1,4 @@
-"""Vectors of float32 for Numba, whose own vectoriser keeps no tile of sums in registers.
+"""Vectors of float32 for Numba, whose own vectoriser keeps no accumulator tile in registers.
 
 LLVM splits a vector over as many registers as this CPU needs. `lanes` must be a constant.
 """
@@ -58,8 +58,10 @@ def load(_: Any, pointer: Any, index: Any, lanes: Any) -> Any:
         address = builder.bitcast(builder.gep(pointer, [index]), stored.as_pointer())
         values = builder.load(address, align=1)
         if stored.element == ir.IntType(16):
-            wide = ir.VectorType(_INT, vector.lanes)
-            return builder.bitcast(builder.shl(builder.zext(values, wide), wide(16)), vector.llvm)
+            int32s = ir.VectorType(_INT, vector.lanes)
+            return builder.bitcast(
+                builder.shl(builder.zext(values, int32s), int32s(16)), vector.llvm
+            )
         return values if stored == vector.llvm else builder.sitofp(values, vector.llvm)
 
     return _emit(vector, (pointer, types.int64, lanes), emit)
@@ -82,7 +84,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Any:
+def reduce_sum(_: Any, vector: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         name, zero = f"vector.reduce.fadd.v{vector.lanes}f32", ir.FloatType()(-0.0)
         return _llvm(builder, name, zero.type, zero, value, fastmath=("reassoc",))
@@ -92,7 +94,7 @@ def total(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """Into the second-level cache. Any address is allowed."""
+    """Prefetch into the L2 cache. Any address is allowed."""
 
     def emit(builder: Any, pointer: Any, index: Any) -> None:
         address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
@@ -111,7 +113,7 @@ def _maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def largest(_: Any, vector: Any) -> Any:
+def reduce_max(_: Any, vector: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         name = f"vector.reduce.fmax.v{vector.lanes}f32"
         return _llvm(builder, name, ir.FloatType(), value, fastmath=("nnan",))
@@ -121,22 +123,25 @@ def largest(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def exp(_: Any, x: Any) -> Any:
-    """Of a float32 or a vector, to 2e-7 of the result. Zero below -60, and level above 60."""
+    """Of a float32 or a vector, with relative error 2e-7. Zero below -60, clamped above 60."""
     is_vector = isinstance(x, Vector)
     suffix = f"v{x.lanes}f32" if is_vector else "f32"
 
     def emit(builder: Any, x: Any) -> Any:
-        real, whole = x.type, ir.VectorType(_INT, x.type.count) if is_vector else _INT
+        real, integer = x.type, ir.VectorType(_INT, x.type.count) if is_vector else _INT
         too_small = builder.fcmp_ordered("<", x, real(-60.0))
         x = _maximum(builder, x, real(-60.0))
         x = builder.select(builder.fcmp_ordered(">", x, real(60.0)), real(60.0), x)
+        # exp(x) = 2**power * exp(r), with r = x - power * log(2), and a Taylor series for exp(r).
         power = _llvm(builder, f"rint.{suffix}", real, builder.fmul(x, real(1.44269504)))
         for part_of_log_2 in (0.693359375, -2.12194440e-4):
             x = _llvm(builder, f"fmuladd.{suffix}", real, power, real(-part_of_log_2), x)
         series = real(1 / 5040)
         for factorial in (720, 120, 24, 6, 2, 1, 1):
             series = _llvm(builder, f"fmuladd.{suffix}", real, series, x, real(1 / factorial))
-        exponent = builder.shl(builder.add(builder.fptosi(power, whole), whole(127)), whole(23))
+        exponent = builder.shl(
+            builder.add(builder.fptosi(power, integer), integer(127)), integer(23)
+        )
         result = builder.fmul(series, builder.bitcast(exponent, real))
         return builder.select(too_small, real(0.0), result)
 
