@@ -57,7 +57,7 @@ def run_batch(server: BundleServer, prompts: list[list[int]], tokens: int) -> tu
 
 
 def time_rounds(server: BundleServer, prompts: list[list[int]]) -> list[str]:
-    """A long batch less a short one leaves only rounds. The prefix cache holds the prompts."""
+    """A long batch's time less a short one's is all decode. The prefix cache holds the prompts."""
     times: dict[int, float] = {}
     ranges: dict[int, list[float]] = {}
     faults = []

@@ -19,7 +19,8 @@ CASES = {
     "llama-prefill-graphs": (tiny.llama, ["--cuda-graph-max-bs-prefill=64"]),
 }
 THRESHOLD = 4
-# In half precision a near tie depends on the batch's shape. Graphs of these sizes need padding.
+# In half precision a near tie depends on the batch's shape, so the servers run in float32. With
+# CUDA graphs of only these sizes, some batches are padded.
 FLAGS = [
     "--dtype=float32",
     "--max-total-tokens=8192",

@@ -53,10 +53,11 @@ class Step:
 
 
 def stages(command: str, small: bool) -> list[list[Step]]:
-    """The steps of a stage share the GPU. One that is timed has it to itself."""
+    """The steps of a stage share the GPU. A timed step is a stage of its own."""
     if command == "depths":
         module = ("-m", "gpu.depths", *["--small"] * small)
-        # The first also compiles SGLang's kernels. If time runs out, the middle depths go.
+        # The first step also compiles SGLang's kernels. The middle depths come last, in case time
+        # runs out.
         limits = {"plain": 240, "depth-0": 180, "depth-3": 180, "depth-1": 150, "depth-2": 150}
         return [[Step(name, seconds, (*module, name))] for name, seconds in limits.items()]
     tests = ("-m", "pytest", "tests/kernels", "-v", "-m", "not full", "-p", "no:cacheprovider")
@@ -135,7 +136,7 @@ def run_steps(options: argparse.Namespace) -> Iterator[tuple[str, Result]]:
         "HF_HUB_OFFLINE": "1",
         "SGL_EAGLE_CACHE": str(options.work / "cache"),
         "SGL_EAGLE_SGLANG": str(BUNDLE / "sglang.whl"),
-        # The Rust one is left out of the bundle.
+        # The bundle leaves out SGLang's Rust radix tree.
         "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",
     }
 
@@ -156,7 +157,7 @@ def run_steps(options: argparse.Namespace) -> Iterator[tuple[str, Result]]:
 
 
 def add_ratios(steps: dict[str, Result]) -> None:
-    """A round in plain steps is the accept length at which its depth breaks even."""
+    """A round's time in plain steps is the accept length at which its depth breaks even."""
     plain = steps.get("plain", {}).get("round_ms", {})
     for result in steps.values():
         if times := result.get("round_ms"):

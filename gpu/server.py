@@ -56,7 +56,7 @@ class BundleServer:
     def _log(self, lines: IO[str]) -> None:
         for line in lines:
             sys.stderr.write(f"[{self.name}] {line}")
-            # The file would stay behind on the machine.
+            # A traceback's file would stay behind on the GPU machine, so it is copied to the log.
             if saved := re.search(r"The traceback is in (.+)\.\)", line):
                 sys.stderr.write(Path(saved[1]).read_text())
 

@@ -17,6 +17,11 @@ from sgl_eagle.kernels.support.agreement import find_fault
 from sgl_eagle.kernels.support.catalog import KERNELS
 from sgl_eagle.kernels.support.noise import gumbel, noise_key, splitmix, uniform
 
+if triton.knobs.runtime.interpret:
+    from support.interpreter import patch_language_once_per_launch
+
+    patch_language_once_per_launch()
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BY_NAME = {kernel.name: kernel for kernel in KERNELS}
 
@@ -61,15 +66,15 @@ def check(name: str, shape) -> str | None:
     return find_fault(BY_NAME[name], shape, torch.device(DEVICE))
 
 
-def time_with_no_clock(name: str, shape) -> times.Timing:
+def time_with_a_fake_timer(name: str, shape) -> times.Timing:
     """The benchmark's calls, each run once and given its number as its time."""
     results = []
 
-    def clock(call):
+    def timer(call):
         results.append(call())
-        return times.Seconds(len(results), len(results))
+        return times.Latency(len(results), len(results))
 
-    return times.time_kernel(BY_NAME[name], shape, 2, torch.device(DEVICE), clock)
+    return times.time_kernel(BY_NAME[name], shape, 2, torch.device(DEVICE), timer)
 
 
 @triton.jit
@@ -94,7 +99,7 @@ def faults_of_a_bad_kernel(which: str, shape) -> list[str]:
         return builds.build([bad], [shape], [1]).faults
 
 
-def build_all(shapes) -> builds.Builds:
+def build_all(shapes) -> builds.CompileReport:
     return builds.build(KERNELS, shapes, [1, 3, 256])
 
 

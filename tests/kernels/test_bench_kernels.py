@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -12,15 +11,14 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from sgl_eagle.bench.kernels.builds import Builds, Call
+from sgl_eagle.bench.kernels.builds import CallCounts, CompileReport
 from sgl_eagle.bench.kernels.stock import STOCK
-from sgl_eagle.bench.kernels.times import Seconds, Times, Timing
+from sgl_eagle.bench.kernels.times import Latency, Timing, TimingReport
 from sgl_eagle.cli.main import main
 from sgl_eagle.kernels.accept import VERIFY
 from sgl_eagle.kernels.support.catalog import KERNELS, SHAPES
 from sgl_eagle.kernels.support.kernel import Shape
 from sgl_eagle.kernels.support.offline import Binary
-from support.servers import at_once
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/bench_kernels.py"
 SMALL = Shape("small", 300, 200, hidden=64, kv_heads=2, head_dim=16)
@@ -63,12 +61,7 @@ def bare(tmp_path_factory):
 
 
 def test_every_kernel_compiles_with_no_spill_and_within_shared_memory(bare):
-    names = [kernel.name for kernel in KERNELS]
-    halves = (names[:2] + names[3:], names[2:3])  # for two cores
-    first, second = at_once(
-        [partial(bare, "--compile", "--batch=1", "--kernel", ",".join(half)) for half in halves]
-    )
-    report = first | {part: first[part] + second[part] for part in ("calls", "binaries")}
+    report = bare("--compile", "--batch=1")
     calls = {(call["kernel"], call["shape"]): call for call in report["calls"]}
     assert set(calls) == {(kernel.name, shape.name) for kernel in KERNELS for shape in SHAPES}
     assert all(call["launches"] == LAUNCHES.get(name, 1) for (name, _), call in calls.items())
@@ -108,8 +101,8 @@ def test_a_gpu_times_every_kernel(bare):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="SGLang may be installed")
 @pytest.mark.parametrize("name", [kernel.name for kernel in KERNELS])
 def test_without_stock_packages_a_kernel_is_timed_against_torch(run_probe, name):
-    timing = run_probe("time_with_no_clock", name, SMALL)
-    assert (timing.ours, timing.stock) == (Seconds(1, 1), {"torch": Seconds(2, 2)})
+    timing = run_probe("time_with_a_fake_timer", name, SMALL)
+    assert (timing.ours, timing.stock) == (Latency(1, 1), {"torch": Latency(2, 2)})
 
 
 def test_the_torch_verify_does_the_same_job():
@@ -122,20 +115,22 @@ def test_the_torch_verify_does_the_same_job():
 
 
 @pytest.mark.parametrize("kernel", KERNELS[3:], ids=lambda kernel: kernel.name)
-def test_the_torch_refresh_does_the_same_job(kernel):
+def test_the_torch_kv_pass_does_the_same_job(kernel):
     stock = STOCK[kernel.name]["torch"](*kernel.example(SMALL, 3, "cpu"))
     torch.testing.assert_close(stock(), kernel.reference(*kernel.example(SMALL, 3, "cpu")))
 
 
 def test_times_become_ratios_and_a_share_of_bandwidth():
-    timing = Timing("verify", "a", 4, 10**7, Seconds(2e-5, 5e-5), {"sglang": Seconds(7e-5, 1e-4)})
-    row = Times("a GPU", 2e12, [timing]).text().splitlines()[-1]
+    timing = Timing("verify", "a", 4, 10**7, Latency(2e-5, 5e-5), {"sglang": Latency(7e-5, 1e-4)})
+    row = TimingReport("a GPU", 2e12, [timing]).text().splitlines()[-1]
     assert row.split() == ["verify", "a", "4", "20.0", "50.0", "25%", "sglang", "3.50x", "2.00x"]
 
 
 def test_builds_show_the_most_that_any_variant_needs():
     binaries = [Binary("k", 120, 4, 40, 0, 64, "a"), Binary("k", 120, 4, 32, 8, 16, "b")]
-    lines = Builds([Call("verify", "a", 1, 4, 160, 1000)], binaries).text().splitlines()
+    lines = (
+        CompileReport([CallCounts("verify", "a", 1, 4, 160, 1000)], binaries).text().splitlines()
+    )
     assert lines[2].split() == ["verify", "a", "1", "4", "160", "1,000"]
     assert lines[-1].split() == ["k", "sm_120", "2", "40", "8", "64", "101376"]
     assert [binary.fits for binary in binaries] == [True, False]

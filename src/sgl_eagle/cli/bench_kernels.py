@@ -57,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
         raise UsageError(
             "Triton's interpreter can neither time nor compile. Unset TRITON_INTERPRET."
         )
-    report: builds.Builds | times.Times
+    report: builds.CompileReport | times.TimingReport
     if arguments.compile or not torch.cuda.is_available():
         say("compiling only: nothing is timed" + ("" if arguments.compile else " without a GPU"))
         report = builds.build(kernels, shapes, arguments.batch or COMPILED_BATCHES)

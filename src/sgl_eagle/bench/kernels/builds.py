@@ -1,4 +1,4 @@
-"""What can be said of the kernels without a GPU: launches, bytes, registers and shared memory."""
+"""Compile the kernels without a GPU, and report their launches, bytes, registers and spills."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
@@ -16,18 +16,20 @@ from sgl_eagle.kernels.support.offline import SHARED_LIMITS, Binary, KernelLaunc
 
 
 @dataclass(frozen=True)
-class Call:
+class CallCounts:
+    """The counts of one call to a kernel's launcher."""
+
     kernel: str
     shape: str
     batch: int
     launches: int
-    programs: int  # of its widest launch
+    programs: int  # the size of its largest grid
     bytes_moved: int
 
 
 @dataclass
-class Builds:
-    calls: list[Call] = field(default_factory=list)
+class CompileReport:
+    calls: list[CallCounts] = field(default_factory=list)
     binaries: list[Binary] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -68,23 +70,25 @@ class Builds:
         return launches
 
 
-def build(kernels: Sequence[Kernel], shapes: Sequence[Shape], batches: Sequence[int]) -> Builds:
-    builds, cpu = Builds(), torch.device("cpu")
+def build(
+    kernels: Sequence[Kernel], shapes: Sequence[Shape], batches: Sequence[int]
+) -> CompileReport:
+    report, cpu = CompileReport(), torch.device("cpu")
     for kernel, shape in product(kernels, shapes):
         say(f"compiling {kernel.name} for {shape.name}")
         try:
             for batch in batches:
                 arguments = kernel.example(shape, batch, cpu)
-                launches = builds.compile(kernel, arguments)
+                launches = report.compile(kernel, arguments)
                 widest = max(launch.programs or 0 for launch in launches)
                 moved = kernel.bytes_moved(*arguments)
-                builds.calls.append(
-                    Call(kernel.name, shape.name, batch, len(launches), widest, moved)
+                report.calls.append(
+                    CallCounts(kernel.name, shape.name, batch, len(launches), widest, moved)
                 )
             for arguments in kernel.hard_cases(shape, cpu):
-                builds.compile(kernel, arguments)
+                report.compile(kernel, arguments)
         except Exception as error:
-            builds.faults.append(
+            report.faults.append(
                 f"{shape.name}: {kernel.name} failed with {describe_failure(error)}"
             )
-    return builds
+    return report

@@ -1,7 +1,7 @@
 """What each kernel replaces: SGLang's calls, FlashInfer's, and plain torch.
 
-Each takes a kernel's example arguments and returns the call to time. They do the same job by their
-own rules, so a draw is not ours. The torch ones are written for speed, unlike our references.
+Each takes a kernel's example arguments and returns the call to time. They do the same job with
+their own random numbers, so their tokens are not ours. The torch ones are written for speed.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Call = Callable[[], Any]
+Thunk = Callable[[], Any]
 
 
 def _per_row(logits: Tensor, setting: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def _per_row(logits: Tensor, setting: Tensor) -> Tensor:
     return setting if repeats == 1 else setting.repeat_interleave(repeats)
 
 
-def _sglang_sample(logits: Tensor, temperatures: Tensor, ks: Tensor, ps: Tensor, *_: Any) -> Call:
+def _sglang_sample(logits: Tensor, temperatures: Tensor, ks: Tensor, ps: Tensor, *_: Any) -> Thunk:
     """`Sampler.forward` for unseeded requests."""
     from sglang.kernels.ops.sampling import softmax
     from sglang.srt.layers.sampler import top_k_top_p_sampling_from_probs as draw
@@ -26,14 +26,14 @@ def _sglang_sample(logits: Tensor, temperatures: Tensor, ks: Tensor, ps: Tensor,
     return lambda: draw(softmax(logits, temperatures[:, None]), ks, ps, filter_apply_order="joint")
 
 
-def _flashinfer_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__: Any) -> Call:
+def _flashinfer_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__: Any) -> Thunk:
     from flashinfer.sampling import softmax, top_p_sampling_from_probs
 
     temperatures, ps = _per_row(logits, temperatures), _per_row(logits, ps)
     return lambda: top_p_sampling_from_probs(softmax(logits, temperatures), ps)
 
 
-def _torch_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__: Any) -> Call:
+def _torch_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__: Any) -> Thunk:
     temperatures, ps = _per_row(logits, temperatures)[:, None], _per_row(logits, ps)[:, None]
 
     def call() -> Tensor:
@@ -44,7 +44,7 @@ def _torch_sample(logits: Tensor, temperatures: Tensor, _: Any, ps: Tensor, *__:
     return call
 
 
-def _sglang_verify(draw: tuple, tree: tuple) -> Call:
+def _sglang_verify(draw: tuple, tree: tuple) -> Thunk:
     """The sampling branch of `_tree_accept`, on one rank, with top-p alone."""
     from sglang.kernels.ops.sampling import softmax
     from sglang.kernels.ops.sampling.renorm import top_p_renorm_prob
@@ -82,24 +82,24 @@ def _sglang_verify(draw: tuple, tree: tuple) -> Call:
     return call
 
 
-def _then_compare(prepare: Callable[..., Call]) -> Callable[..., Call]:
+def _then_compare(prepare: Callable[..., Thunk]) -> Callable[..., Thunk]:
     """A chain's verify from a sampler: draw at every node, and count the drafts that match."""
 
-    def verify(draw: tuple, tree: tuple) -> Call:
+    def verify(draw: tuple, tree: tuple) -> Thunk:
         sample, drafts = prepare(*draw), tree[0]
         return lambda: (sample().view_as(drafts)[:, :-1] == drafts[:, 1:]).cumprod(1).sum(1) + 1
 
     return verify
 
 
-def _sglang_pick(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> Call:
+def _sglang_pick(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> Thunk:
     """A chain's step in `draft_forward`. It adds no noise, so it does less than ours."""
     from sglang.kernels.ops.speculative.topk1 import draft_topk1_postprocess
 
     return lambda: _mapped(draft_topk1_postprocess(logits, positions)[1], token_map)
 
 
-def _torch_pick(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> Call:
+def _torch_pick(logits: Tensor, positions: Tensor, token_map: Tensor | None, *_: Any) -> Thunk:
     return lambda: (_mapped(logits.argmax(1), token_map), positions.add_(1))
 
 
@@ -107,24 +107,26 @@ def _mapped(tokens: Tensor, token_map: Tensor | None) -> Tensor:
     return tokens if token_map is None else token_map[tokens]
 
 
-def _norm_then_join(norm: Callable[..., Tensor], ids: Tensor, eps: float, *parts: Tensor) -> Call:
+def _norm_then_concat(
+    norm: Callable[..., Tensor], ids: Tensor, eps: float, *parts: Tensor
+) -> Thunk:
     table, table_weight, state, state_weight = parts
     return lambda: torch.cat(
         [norm(torch.embedding(table, ids), table_weight, eps), norm(state, state_weight, eps)], 1
     )
 
 
-def _flashinfer_norms(*arguments: Any) -> Call:
+def _flashinfer_norms(*arguments: Any) -> Thunk:
     from flashinfer.norm import rmsnorm
 
-    return _norm_then_join(rmsnorm, *arguments)
+    return _norm_then_concat(rmsnorm, *arguments)
 
 
-def _torch_norms(*arguments: Any) -> Call:
-    return _norm_then_join(lambda x, w, eps: torch.rms_norm(x, w.shape, w, eps), *arguments)
+def _torch_norms(*arguments: Any) -> Thunk:
+    return _norm_then_concat(lambda x, w, eps: torch.rms_norm(x, w.shape, w, eps), *arguments)
 
 
-def _sglang_store(*arguments: Tensor) -> Call:
+def _sglang_store(*arguments: Tensor) -> Thunk:
     """`RotaryEmbedding.forward_cuda`, with a query of one head, and the pool's store."""
     from sglang.kernels.ops.attention.rope import apply_rope_with_cos_sin_cache_inplace as rotate
     from sglang.kernels.ops.kvcache.kvcache import store_cache
@@ -134,7 +136,7 @@ def _sglang_store(*arguments: Tensor) -> Call:
     return lambda: (rotate(query, k, table, positions, is_neox=True), store_cache(*rows, slots))
 
 
-def _torch_store(*arguments: Tensor) -> Call:
+def _torch_store(*arguments: Tensor) -> Thunk:
     k, v, k_cache, v_cache, slots, positions, table = arguments
 
     def call() -> tuple[Tensor, Tensor]:
@@ -146,8 +148,8 @@ def _torch_store(*arguments: Tensor) -> Call:
     return call
 
 
-# By kernel, then by the package that a path needs. Torch comes last, as it is the last resort.
-STOCK: dict[str, dict[str, Callable[..., Call]]] = {
+# By kernel, then by the package that a path needs. Torch is last: it is timed only if no other ran.
+STOCK: dict[str, dict[str, Callable[..., Thunk]]] = {
     "sample": {"sglang": _sglang_sample, "flashinfer": _flashinfer_sample, "torch": _torch_sample},
     "verify": {
         "sglang": _sglang_verify,

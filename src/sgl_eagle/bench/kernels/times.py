@@ -18,16 +18,16 @@ from sgl_eagle.kernels.support.kernel import Kernel, Shape
 
 _REPEATS = 25
 _BUFFER_BYTES = 1 << 29  # several times any L2 cache
-_HOLD_CYCLES = 4_000_000  # about 2 ms, in which the host queues a whole call
+_HOLD_CYCLES = 4_000_000  # about 2 ms of GPU sleep, in which the host queues a whole call
 
 
 @dataclass(frozen=True)
-class Seconds:
-    device: float  # with the launches already queued, and a cold cache
-    eager: float  # called over and over from Python, so that the host's work counts too
+class Latency:
+    device: float  # seconds with the launches already queued, and a cold L2 cache
+    eager: float  # seconds a call in a Python loop, so that the host's work counts too
 
 
-Clock = Callable[[Callable[[], object]], Seconds]
+KernelTimer = Callable[[Callable[[], object]], Latency]
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Timing:
     shape: str
     batch: int
     bytes_moved: int
-    ours: Seconds
-    stock: dict[str, Seconds]
+    ours: Latency
+    stock: dict[str, Latency]
 
 
 @dataclass
-class Times:
+class TimingReport:
     gpu: str
     bytes_per_second: float
     timings: list[Timing] = field(default_factory=list)
@@ -66,13 +66,15 @@ class Times:
         )
 
 
-def _clock(buffer: torch.Tensor, call: Callable[[], object]) -> Seconds:
-    """The GPU is held while a call is queued. A graph would do, but not for every stock path."""
+def _time_call(buffer: torch.Tensor, call: Callable[[], object]) -> Latency:
+    # `triton.testing` measures neither figure. `do_bench` hides the host only behind its L2 flush,
+    # so the gaps between a call's launches would count as device time. `do_bench_cudagraph` leaves
+    # L2 warm, and needs every stock path to be capturable. Neither times the host's work.
     for _ in range(3):
         call()
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
     for start, end in events:
-        buffer.sum()  # Reading empties the cache, and leaves it nothing to write back.
+        buffer.sum()  # A read flushes L2 and leaves no dirty lines to write back.
         torch.cuda._sleep(_HOLD_CYCLES)
         start.record()
         call()
@@ -83,21 +85,21 @@ def _clock(buffer: torch.Tensor, call: Callable[[], object]) -> Seconds:
         call()
     torch.cuda.synchronize()
     eager = (time.perf_counter() - began) / _REPEATS
-    return Seconds(statistics.median(start.elapsed_time(end) for start, end in events) / 1e3, eager)
+    return Latency(statistics.median(start.elapsed_time(end) for start, end in events) / 1e3, eager)
 
 
 def time_kernel(
-    kernel: Kernel, shape: Shape, batch: int, device: torch.device, clock: Clock
+    kernel: Kernel, shape: Shape, batch: int, device: torch.device, timer: KernelTimer
 ) -> Timing:
     """Against each stock path that is installed and runs, and against torch if there is none."""
     arguments = kernel.example(shape, batch, device)
-    ours = clock(partial(kernel.launch, *arguments))
-    stock: dict[str, Seconds] = {}
+    ours = timer(partial(kernel.launch, *arguments))
+    stock: dict[str, Latency] = {}
     for name, prepare in STOCK[kernel.name].items():
         if name == "torch" and stock:
             break
         try:
-            stock[name] = clock(prepare(*arguments))
+            stock[name] = timer(prepare(*arguments))
         except Exception as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
                 say(f"left out {name}'s {kernel.name} at batch {batch}: {describe_failure(error)}")
@@ -105,22 +107,26 @@ def time_kernel(
 
 
 @torch.no_grad()
-def measure(kernels: Sequence[Kernel], shapes: Sequence[Shape], batches: Sequence[int]) -> Times:
+def measure(
+    kernels: Sequence[Kernel], shapes: Sequence[Shape], batches: Sequence[int]
+) -> TimingReport:
     device = torch.device("cuda")
     try:
         buffer = torch.zeros(_BUFFER_BYTES // 4, device=device)
-        clock = partial(_clock, buffer)
-        times = Times(torch.cuda.get_device_name(), 2 * _BUFFER_BYTES / clock(buffer.neg).device)
+        timer = partial(_time_call, buffer)
+        report = TimingReport(
+            torch.cuda.get_device_name(), 2 * _BUFFER_BYTES / timer(buffer.neg).device
+        )
     except RuntimeError as error:
         raise SglEagleError(f"cannot use 1 GB of the GPU: {describe_failure(error)}") from None
     for kernel, shape in product(kernels, shapes):
         say(f"timing {kernel.name} for {shape.name}")
         if fault := find_fault(kernel, shape, device):
-            times.faults.append(f"{shape.name}: {fault}")
+            report.faults.append(f"{shape.name}: {fault}")
             continue
         for batch in batches:
             try:
-                times.timings.append(time_kernel(kernel, shape, batch, device, clock))
+                report.timings.append(time_kernel(kernel, shape, batch, device, timer))
             except torch.OutOfMemoryError:
                 say(f"left out {kernel.name} at batch {batch}: the GPU has too little free memory")
-    return times
+    return report
