@@ -8,7 +8,14 @@ from sgl_eagle.launch.hardware import GB, Hardware
 from sgl_eagle.launch.model_specs import ModelSpec
 from sgl_eagle.launch.nodes import node_name
 from sgl_eagle.launch.options import Options, given
-from sgl_eagle.launch.profiles import BACKEND_FLAGS, FAMILIES, LAYOUT, LAYOUT_FLAGS, RULES, Rule
+from sgl_eagle.launch.profile_rules import (
+    BACKEND_FLAGS,
+    FAMILIES,
+    LAYOUT,
+    LAYOUT_FLAGS,
+    RULES,
+    Rule,
+)
 
 # Shares of a GPU's memory. SGLang gives weights and KV cache about 0.85 together.
 _TOO_FULL, _ROOMY = 0.85, 0.75
