@@ -17,7 +17,7 @@ from sgl_eagle.launch.nodes import named_node, node_name
 from sgl_eagle.launch.options import given, parse_options
 from sgl_eagle.launch.plan import make_plan
 from sgl_eagle.launch.profile_rules import BACKEND_FLAGS, LAYOUT, LAYOUT_FLAGS, RULES
-from sgl_eagle.launch.tuning import tune
+from sgl_eagle.launch.profiles import tune
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 from support.large_models import CONFIGS, KNOWN_LINE, write_configs

@@ -6,7 +6,7 @@ from sgl_eagle.common.draft_shape import draft_shape
 from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
-from sgl_eagle.launch.tuning import Tuning
+from sgl_eagle.launch.profiles import Tuning
 
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
 # With no GPU, every process would warn of each GPU feature that it imports.

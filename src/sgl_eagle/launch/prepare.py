@@ -18,8 +18,8 @@ from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
 from sgl_eagle.launch.plan import Plan, make_plan
 from sgl_eagle.launch.preflight import cautions, check_memory, check_port
+from sgl_eagle.launch.profiles import Tuning, tune
 from sgl_eagle.launch.server import Server, entry_command, tree_environment
-from sgl_eagle.launch.tuning import Tuning, tune
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 
