@@ -36,7 +36,7 @@ def test_depths_multiply_the_fixed_depth_arms_and_off_comes_first():
 
 def test_every_arm_gets_the_same_request_limit():
     plans = plan_arms(started_arms(["auto", "stock-adaptive"]), [], 64, False, Hardware())
-    assert all("--max-running-requests=64" in plan.flags for plan in plans.values())
+    assert all("--max-running-requests=64" in plan.arguments("m", None) for plan in plans.values())
     assert [plan.drafter for plan in plans.values()] == [None, "builtin", "builtin"]
 
 

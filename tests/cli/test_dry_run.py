@@ -12,7 +12,7 @@ from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import make_plan
-from sgl_eagle.launch.preflight import cautions, free_port
+from sgl_eagle.launch.preflight import free_port, launch_warnings
 from sgl_eagle.launch.prepare import prepare
 from support.large_models import KNOWN_LINE, write_configs
 from support.servers import launch, sgl_eagle
@@ -25,7 +25,7 @@ def models(tmp_path):
 
 def warnings_of(*flags, hardware=None, model=None):
     hardware = hardware or Hardware()
-    return " ".join(cautions(make_plan(parse_options(flags), hardware), hardware, model))
+    return " ".join(launch_warnings(make_plan(parse_options(flags), hardware), hardware, model))
 
 
 def test_a_launch_line_for_kimi_carries_over(models):
@@ -76,7 +76,7 @@ def test_the_printed_command_serves(tmp_path, tiny_llama):
 
 def test_a_real_start_gets_the_same_settings(models, monkeypatch):
     node = named_node("rtx-pro-6000x8", Hardware(), dry_run=True)
-    monkeypatch.setattr("sgl_eagle.launch.prepare.detect_hardware", lambda: node)
+    monkeypatch.setattr("sgl_eagle.launch.nodes.detect_hardware", lambda: node)
     size = 595 * 10**9  # A sparse file, too large for one GPU.
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
     with (models / "kimi/model.safetensors").open("wb") as file:

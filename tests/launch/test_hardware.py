@@ -64,19 +64,19 @@ def test_hiding_every_gpu_by_mistake_is_a_fault(nvml, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("code", "on_the_bus", "fault"),
+    ("code", "on_pci_bus", "fault"),
     [
         (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, False, "driver fails"),
         (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, True, "--gpus all"),
         (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, False, None),
     ],
 )
-def test_a_broken_driver_is_told_from_no_gpu(nvml, monkeypatch, code, on_the_bus, fault):
+def test_a_broken_driver_is_told_from_no_gpu(nvml, monkeypatch, code, on_pci_bus, fault):
     def fail():
         raise pynvml.NVMLError(code)
 
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    monkeypatch.setattr(hardware, "_on_the_bus", lambda: on_the_bus)
+    monkeypatch.setattr(hardware, "_gpu_on_pci_bus", lambda: on_pci_bus)
     found = detect_hardware()
     assert found.gpus == ()
     assert fault in found.fault if fault else found.fault is None
@@ -87,4 +87,4 @@ def test_the_bus_shows_a_gpu_and_not_a_switch(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "vendor").write_text("0x10de\n")
         (tmp_path / name / "class").write_text(f"{kind}\n")
-        assert hardware._on_the_bus(tmp_path) == found
+        assert hardware._gpu_on_pci_bus(tmp_path) == found

@@ -42,13 +42,13 @@ def test_our_spelling_and_sglangs_mean_the_same(line):
 
 def test_other_flags_pass_through_in_order():
     rest = "--tp 8 --trust-remote-code --lora-paths a b --json-model-override-args '{\"a\": 1}'"
-    assert list(plan(f"org/m {rest}").flags[-8:]) == shlex.split(rest)
+    assert plan(f"org/m {rest}").arguments("m", None)[-8:] == shlex.split(rest)
 
 
 def test_off_loads_no_drafter_whatever_else_is_given():
     off = plan("--speculation off --drafter d --speculative-disable-batch-threshold 4")
     assert off.drafter is None
-    assert not any("speculative" in flag for flag in off.flags)
+    assert not any("speculative" in flag for flag in off.arguments("m", off.drafter))
 
 
 def test_a_model_with_no_drafter_is_served_plainly_with_a_hint():
@@ -59,7 +59,7 @@ def test_a_model_with_no_drafter_is_served_plainly_with_a_hint():
 def test_an_algorithm_that_needs_no_drafter_gets_none():
     mtp = plan("--speculative-algorithm NEXTN")
     assert mtp.drafter is None
-    assert "--speculative-algorithm=NEXTN" in mtp.flags
+    assert "--speculative-algorithm=NEXTN" in mtp.arguments("m", None)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,15 @@ def test_a_config_file_is_read_and_the_command_line_wins(tmp_path):
         2,
     )
     assert plan(f"other --config {config}").model == "other"
+
+
+def test_a_config_file_is_read_only_while_parsing(tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text("page_size: 32\nnode-rank: 1\n")
+    options = parse_options(["--config", str(config), "--node-r=2"])
+    config.unlink()
+    flags = options.sglang_flags
+    assert (flags.get("--page-size"), flags.get("--node-rank")) == ("32", "2")
 
 
 def test_a_gpu_is_left_to_sglang():

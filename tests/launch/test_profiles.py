@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,10 +15,10 @@ from sgl_eagle.common.masking import hide_secrets
 from sgl_eagle.launch.hardware import Gpu, Hardware, Link
 from sgl_eagle.launch.model_specs import ModelSpec, read_model_spec
 from sgl_eagle.launch.nodes import named_node, node_name
-from sgl_eagle.launch.options import given, parse_options
+from sgl_eagle.launch.options import SglangFlags, parse_options
 from sgl_eagle.launch.plan import make_plan
-from sgl_eagle.launch.profile_rules import BACKEND_FLAGS, LAYOUT, LAYOUT_FLAGS, RULES
-from sgl_eagle.launch.profiles import tune
+from sgl_eagle.launch.profile_rules import BACKEND_FLAGS, PLACEMENT_FLAGS, RULES, TP_RULES
+from sgl_eagle.launch.profiles import LaunchProfile, select_profile
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 from support.large_models import CONFIGS, KNOWN_LINE, write_configs
@@ -105,15 +106,20 @@ def planned(models, case, variables=None, hardware=None, profile=True):
     drafter = models / flags.pop(0) if flags and flags[0] in CONFIGS else None
     options = parse_options([str(models / model), *(["--drafter=d"] if drafter else []), *flags])
     hardware = hardware or node(name)
-    traits = read_model_spec(models / model), drafter and read_model_spec(drafter)
-    tuning = tune(options, hardware, *traits, variables or {}) if profile else None
-    plan = make_plan(options, hardware, tuning)
-    return plan, plan.arguments(str(models / model), drafter and str(drafter))
+    specs = read_model_spec(models / model), drafter and read_model_spec(drafter)
+    chosen = LaunchProfile()
+    if profile:
+        chosen = select_profile(options, hardware, *specs, variables or {})
+    plan = make_plan(options, hardware)
+    arguments = plan.arguments(str(models / model), drafter and str(drafter), chosen.flags)
+    return SimpleNamespace(
+        profile=chosen, arguments=arguments, tp_size=chosen.tp_size or options.tp_size
+    )
 
 
 def settings(*arguments, **options):
-    tuning = planned(*arguments, **options)[0].tuning
-    return " ".join(str(setting) for setting in tuning.settings if not setting.overridden_by)
+    profile = planned(*arguments, **options).profile
+    return " ".join(str(setting) for setting in profile.settings if not setting.overridden_by)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +129,7 @@ def sglang(models):
     lines = []
     for case, profile in keys:
         gpu = node(case.split()[0]).gpus[0]
-        lines.append([gpu.sm, gpu.memory, planned(models, case, profile=profile)[1]])
+        lines.append([gpu.sm, gpu.memory, planned(models, case, profile=profile).arguments])
     result = subprocess.run(
         [sys.executable, "-c", RESOLVE],
         input=json.dumps(lines),
@@ -139,12 +145,12 @@ def sglang(models):
 @pytest.mark.parametrize("case", CASES)
 def test_what_is_set_and_that_sglang_keeps_it(models, sglang, case):
     assert settings(models, case) == CASES[case]
-    plan, resolved = planned(models, case)[0], sglang[1][case, True]
-    for flag in plan.tuning.flags:
+    plan, resolved = planned(models, case), sglang[1][case, True]
+    for flag in plan.profile.flags:
         name, _, value = flag.removeprefix("--").partition("=")
         expected = {"": "True", "unquant": "None"}.get(value, value)
         assert str(resolved[name.replace("-", "_")]) == expected
-    assert resolved["tp_size"] == plan.options.tp_size
+    assert resolved["tp_size"] == plan.tp_size
     assert resolved["trust_remote_code"] == ("--trust-remote-code" in case)
     assert resolved["host"] == ("0.0.0.0" if "--host" in case else "127.0.0.1")
     if "llama-drafter" in case:
@@ -155,8 +161,8 @@ def test_what_is_set_and_that_sglang_keeps_it(models, sglang, case):
 
 
 def test_the_cases_use_every_rule(models):
-    used = {s.reason for case in CASES for s in planned(models, case)[0].tuning.settings}
-    assert len({reason.split("GB of")[-1] for reason in used}) == len(LAYOUT) + len(RULES)
+    used = {s.reason for case in CASES for s in planned(models, case).profile.settings}
+    assert len({reason.split("GB of")[-1] for reason in used}) == len(TP_RULES) + len(RULES)
 
 
 def test_sglangs_defaults_are_as_wrong_as_the_reasons_say(models, sglang):
@@ -177,19 +183,18 @@ def test_full_prefill_graphs_fix_the_depth(sglang):
 
 def test_every_source_is_in_sglang():
     (srt,) = patched_tree(find_source()).glob("sglang/srt")
-    for rule in (*LAYOUT, *RULES):
+    for rule in (*TP_RULES, *RULES):
         file, _, name = rule.source.partition(": ")
         assert (name or rule.name) in (srt / file).read_text(), rule
 
 
 def test_flags_are_recognised_in_exactly_sglangs_spellings(sglang):
     flags = sglang[0]
-    named = {name for rule in (*LAYOUT, *RULES) for name in (rule.name, *rule.yields_to)}
-    named |= {*LAYOUT_FLAGS, *BACKEND_FLAGS, "--quantization", "--page-size", "--trust-remote-code"}
-    named |= {"--speculative-draft-window-size"}
-    plain = parse_options([])
+    named = {name for rule in (*TP_RULES, *RULES) for name in (rule.name, *rule.overridden_by)}
+    named |= {*PLACEMENT_FLAGS, *BACKEND_FLAGS, "--quantization", "--page-size"}
+    named |= {"--trust-remote-code", "--speculative-draft-window-size"}
     for watched in (name for name in named if name.startswith("--")):
-        found = {flag for flag in flags if given(replace(plain, rest=(flag, "1")), watched)}
+        found = {flag for flag in flags if SglangFlags().followed_by([flag, "1"]).get(watched)}
         # That spelling of --drafter never reaches `rest`.
         assert found - {"--speculative-draft-model"} == set(flags[watched]["aliases"])
 
@@ -208,9 +213,9 @@ def test_the_secrets_that_sglang_knows_are_masked(sglang):
 )
 def test_the_users_flag_wins_in_any_spelling(models, tmp_path, flags):
     (tmp_path / "c.yaml").write_text("tp_size: 4\n")
-    plan, arguments = planned(models, f"{B200} glm {flags.format(yaml=tmp_path / 'c.yaml')}")
-    assert (plan.options.tp_size, plan.tuning.flags) == (4, [])
-    assert "--tp-size=8" not in arguments
+    plan = planned(models, f"{B200} glm {flags.format(yaml=tmp_path / 'c.yaml')}")
+    assert (plan.tp_size, plan.profile.flags) == (4, [])
+    assert "--tp-size=8" not in plan.arguments
 
 
 def test_a_config_file_and_the_environment_win(models, tmp_path):
@@ -223,12 +228,19 @@ def test_a_config_file_and_the_environment_win(models, tmp_path):
         ("NCCL_P2P_DISABLE", "1", False),
         ("NCCL_P2P_DISABLE", "0", True),
     ):
-        assert bool(planned(models, f"{RTX} glm", {name: value})[0].environment) == on
+        assert bool(planned(models, f"{RTX} glm", {name: value}).profile.environment) == on
 
 
 @pytest.mark.parametrize("flag", ["--pp-size 2", "--dp 2", "--nnodes 2", "--base-gpu-id 0"])
 def test_a_layout_of_the_users_is_left_alone(models, flag):
     assert settings(models, f"{RTX} kimi {flag}") == ""
+
+
+def test_flags_that_earlier_steps_add_count_as_the_users(models):
+    specs = read_model_spec(models / "kimi"), read_model_spec(models / "llama-drafter")
+    added = ["--speculative-draft-window-size=255", "--base-gpu-id=0"]
+    profile = select_profile(parse_options([]), node(B200), *specs, {}, added)
+    assert profile.flags == [f"{DRAFT}=flashinfer"]
 
 
 def test_the_pcie_kernels_need_peer_access(models):
@@ -237,9 +249,9 @@ def test_the_pcie_kernels_need_peer_access(models):
 
 
 def test_what_cannot_fit_is_said(models):
-    assert "little or no KV cache" in planned(models, "h100x4 kimi")[0].tuning.cautions[0]
-    assert "needs 8 GPUs" in planned(models, "h100x4 qwen-32b --tp 8")[0].tuning.cautions[0]
-    assert not any(planned(models, case)[0].tuning.cautions for case in CASES)
+    assert "little or no KV cache" in planned(models, "h100x4 kimi").profile.warnings[0]
+    assert "needs 8 GPUs" in planned(models, "h100x4 qwen-32b --tp 8").profile.warnings[0]
+    assert not any(planned(models, case).profile.warnings for case in CASES)
 
 
 def test_any_size_that_is_chosen_splits_the_model_and_exists():
@@ -249,7 +261,7 @@ def test_any_size_that_is_chosen_splits_the_model_and_exists():
         heads, weights = kv_heads * draw.randint(1, 8), draw.randint(1, 900) * 10**9
         model = ModelSpec(heads=heads, kv_heads=kv_heads, weights=weights)
         gpus = (Gpu("A GPU", draw.choice([24, 80, 192]) * 10**9, 89),) * draw.randint(1, 9)
-        tp = tune(parse_options([]), Hardware(gpus), model, None, {}).tp_size or 1
+        tp = select_profile(parse_options([]), Hardware(gpus), model, None, {}).tp_size or 1
         assert tp <= len(gpus) and heads % tp == 0 and 0 in (kv_heads % tp, tp % kv_heads)
         assert tp == 1 or weights > 0.75 * gpus[0].memory * tp / 2
 
@@ -259,9 +271,9 @@ def test_any_size_that_is_chosen_splits_the_model_and_exists():
     [("kimi", "INT4", 595), ("glm", "NVFP4", 440), ("qwen-32b", None, 65.5)],
 )
 def test_weights_are_estimated_from_the_config(models, model, quantization, published_gb):
-    traits = read_model_spec(models / model)
-    assert traits.quantization == quantization
-    assert traits.weights == pytest.approx(published_gb * 10**9, rel=0.03)
+    spec = read_model_spec(models / model)
+    assert spec.quantization == quantization
+    assert spec.weights == pytest.approx(published_gb * 10**9, rel=0.03)
 
 
 def test_the_index_beats_the_estimate_and_odd_configs_give_no_size(tmp_path):

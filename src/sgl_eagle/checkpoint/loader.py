@@ -1,4 +1,4 @@
-"""Hand a checked drafter to SGLang.
+"""Check a drafter before it is served, and give SGLang a folder that it reads correctly.
 
 The user's files are never changed. Where SGLang would misread their config, it gets a folder in
 the cache that holds the translated config and links to the weights.
@@ -18,7 +18,7 @@ from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.models import Model, read_config
 
 
-def _reads_right(report: DrafterReport) -> bool:
+def _needs_no_translation(report: DrafterReport) -> bool:
     try:
         return json.loads((report.folder / "config.json").read_text("utf-8")) == report.config
     except ValueError:  # transformers reads only UTF-8 with no byte-order mark.
@@ -26,9 +26,9 @@ def _reads_right(report: DrafterReport) -> bool:
 
 
 def served_folder(report: DrafterReport) -> Path:
-    """For a drafter that was found good."""
+    """The folder to give SGLang, for a drafter that passed its check."""
     source = report.folder.absolute()
-    if _reads_right(report):
+    if _needs_no_translation(report):
         return source
     files = [*weight_files(source), *source.glob("*.py"), *source.glob("*quant*config.json")]
     links = {SOURCE_LINK: source, **{file.name: file for file in sorted(files)}}

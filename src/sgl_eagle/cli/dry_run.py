@@ -7,8 +7,9 @@ import sys
 import textwrap
 
 from sgl_eagle.common.masking import hide_in_addresses, hide_secrets
+from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import Options
-from sgl_eagle.launch.plan import QUIET_IMPORTS
+from sgl_eagle.launch.plan import QUIET_IMPORTS, make_plan
 from sgl_eagle.launch.prepare import resolve, try_flags
 from sgl_eagle.launch.server import tree_environment
 
@@ -35,25 +36,23 @@ def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command
 
 
 def dry_run(options: Options) -> int:
-    as_json = "--json" in options.rest
-    rest = tuple(word for word in options.rest if word != "--json")
-    launch = resolve(dataclasses.replace(options, rest=rest))
-    plan = launch.plan
-    try_flags(launch.tree, launch.arguments, QUIET_IMPORTS | plan.environment)
+    hardware = hardware_for(options.hardware, dry_run=True)
+    launch = resolve(make_plan(options, hardware), hardware)
+    try_flags(launch.tree, launch.arguments, QUIET_IMPORTS | launch.environment)
 
-    whole = tree_environment(launch.tree, plan.environment)
+    whole = tree_environment(launch.tree, launch.environment)
     environment = {
-        name: whole[name] for name in ("PYTHONPATH", "PYTHONSAFEPATH", *plan.environment)
+        name: whole[name] for name in ("PYTHONPATH", "PYTHONSAFEPATH", *launch.environment)
     }
     command = [sys.executable, "-m", "sglang.launch_server", *hide_secrets(launch.arguments)]
     # A model's address can hold a password.
     remarks = [(topic, hide_in_addresses(text)) for topic, text in launch.remarks]
-    if as_json:
+    if options.json:
         report = {
             "command": command,
             "environment": environment,
-            "profile": plan.tuning.profile,
-            "settings": [dataclasses.asdict(setting) for setting in plan.tuning.settings],
+            "profile": launch.profile.name,
+            "settings": [dataclasses.asdict(setting) for setting in launch.profile.settings],
             "remarks": [{"topic": topic, "text": text} for topic, text in remarks],
         }
         print(json.dumps(report, indent=2))

@@ -5,14 +5,15 @@ import shlex
 import signal
 from collections.abc import Sequence
 
+from sgl_eagle.cli.dry_run import dry_run
 from sgl_eagle.common.console import say
-from sgl_eagle.launch.options import given, parse_options
+from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import Plan
 from sgl_eagle.launch.prepare import prepare, try_flags
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 
-# Under the 30 s after which Kubernetes and systemd-style supervisors kill.
+# How long requests in flight get after SIGTERM. Kubernetes kills after 30 s by default.
 DRAIN_SECONDS = 25
 
 
@@ -35,7 +36,7 @@ def _curl_example(plan: Plan, url: str) -> str:
 
 
 def _welcome(plan: Plan, url: str) -> str:
-    if (node := given(plan.options, "--node-rank")) not in (None, "0"):
+    if (node := plan.options.sglang_flags.get("--node-rank")) not in (None, "0"):
         return f"sgl-eagle is ready as node {node}. Send requests to node 0."
     return f"sgl-eagle is ready at {url}. Try:\n  {_curl_example(plan, url)}"
 
@@ -46,8 +47,6 @@ def run(argv: Sequence[str]) -> int:
         try_flags(patched_tree(find_source(options.sglang)), ["--help"], {})
         return 0
     if options.dry_run:
-        from sgl_eagle.cli.dry_run import dry_run
-
         return dry_run(options)
     signal.signal(signal.SIGTERM, _terminate)
     try:

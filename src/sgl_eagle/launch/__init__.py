@@ -1,1 +1,12 @@
-"""Hardware, model and flags become a launch plan, and the plan becomes a process."""
+"""From a command line to a running server.
+
+`prepare.py` calls these steps in order. Each returns a result of its own and changes no other's.
+
+1. `options.py` parses the command line and its --config file.
+2. `hardware.py` detects the GPUs, or `nodes.py` looks up those that --hardware names.
+3. `plan.py` chooses the device, the model and the speculative algorithm.
+4. The model and the drafter are fetched, and the drafter is checked.
+5. `profiles.py` corrects SGLang's defaults for these GPUs and this model.
+6. `preflight.py` refuses what cannot fit, and warns.
+7. `server.py` runs SGLang, and `output.py` relays its log.
+"""

@@ -91,7 +91,7 @@ def _link(handles: list[object]) -> Link | None:
     return Link.HOST
 
 
-def _on_the_bus(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
+def _gpu_on_pci_bus(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
     """Whether there is an NVIDIA display or 3D controller. This needs no driver."""
     with contextlib.suppress(OSError):
         return any(
@@ -106,7 +106,7 @@ def _fault(error: pynvml.NVMLError) -> str | None:
     absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
     if error.value not in absent:
         return f"NVIDIA's driver fails ({error}). Reload it or reboot, until nvidia-smi works."
-    if _on_the_bus():
+    if _gpu_on_pci_bus():
         return (
             f"this machine has an NVIDIA GPU, but no driver answers ({error}). Install the driver; "
             "in Docker, pass --gpus all."

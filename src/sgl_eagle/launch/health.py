@@ -17,15 +17,15 @@ import psutil
 
 from sgl_eagle.launch.options import Options, parse_options
 
-# SGLang gives up on a scheduler after 20 s.
+# SGLang's /health waits 20 s for the scheduler before it answers with a failure.
 _HEALTH_SECONDS = 25
 
 
-def local_url(options: Options) -> str:
+def local_url(options: Options, port: int | None = None) -> str:
     host = options.host.strip("[]")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     scheme = "https" if options.ssl_certfile else "http"
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{options.port}"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port or options.port}"
 
 
 def http_status(url: str, timeout: float) -> int | None:
@@ -48,7 +48,7 @@ def _serving(root: psutil.Process) -> Options | None:
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             if [Path(word).name for word in words[1:3]] == ["sgl-eagle", "serve"]:
-                os.chdir(process.cwd())  # Its --config may be a relative path.
+                os.chdir(process.cwd())  # The server's --config may be a relative path.
                 return parse_options(words[3:])
     return None
 

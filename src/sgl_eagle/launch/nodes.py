@@ -4,27 +4,27 @@ import re
 from dataclasses import replace
 
 from sgl_eagle.common.errors import SglEagleError, UsageError
-from sgl_eagle.launch.hardware import Gpu, Hardware, Link
+from sgl_eagle.launch.hardware import Gpu, Hardware, Link, detect_hardware
 
 _MIB = 2**20
 # Memory is as nvidia-smi reports it.
-_KINDS = {
+_GPU_TYPES = {
     "rtx-pro-6000": (Gpu("NVIDIA RTX PRO 6000", 97887 * _MIB, 120), Link.PCIE),
     "b200": (Gpu("NVIDIA B200", 183359 * _MIB, 100), Link.NVLINK),
     "h200": (Gpu("NVIDIA H200", 143771 * _MIB, 90), Link.NVLINK),
     "h100": (Gpu("NVIDIA H100", 81559 * _MIB, 90), Link.NVLINK),
 }
-NODE_NAMES = f"cpu, or one of {', '.join(_KINDS)} with a count, as in b200x8"
+NODE_NAMES = f"cpu, or one of {', '.join(_GPU_TYPES)} with a count, as in b200x8"
 
 
 def named_node(name: str, found: Hardware, dry_run: bool) -> Hardware:
-    """The machine that `--hardware` names. Only a dry run may name one that this is not."""
+    """The machine that `--hardware` names. Only a dry run may name one other than this."""
     if name == "cpu":
         return replace(found, gpus=(), link=None)
-    match = re.fullmatch(rf"({'|'.join(_KINDS)})(?:x([1-8]))?", name.lower())
+    match = re.fullmatch(rf"({'|'.join(_GPU_TYPES)})(?:x([1-8]))?", name.lower())
     if not match:
         raise UsageError(f"unknown --hardware {name}. It takes {NODE_NAMES}.")
-    (gpu, link), count = _KINDS[match[1]], int(match[2] or 1)
+    (gpu, link), count = _GPU_TYPES[match[1]], int(match[2] or 1)
     if not dry_run and sum(each.sm == gpu.sm for each in found.gpus) < count:
         raise SglEagleError(
             f"--hardware {name} means {count} sm_{gpu.sm} GPUs, and this machine has "
@@ -38,10 +38,16 @@ def named_node(name: str, found: Hardware, dry_run: bool) -> Hardware:
     )
 
 
+def hardware_for(name: str | None, dry_run: bool) -> Hardware:
+    """The machine to plan for: the one that `--hardware` names, or else this one."""
+    found = detect_hardware()
+    return named_node(name, found, dry_run) if name else found
+
+
 def node_name(hardware: Hardware) -> str:
     """As `--hardware` would name these GPUs, or else a description."""
-    for kind, (model, _) in _KINDS.items():
-        # By memory too: a MIG slice bears its GPU's name.
+    for kind, (model, _) in _GPU_TYPES.items():
+        # The name is not enough, as a MIG slice has the name of its whole GPU.
         if all(
             gpu.name.startswith(model.name) and gpu.memory > 0.95 * model.memory
             for gpu in hardware.gpus

@@ -4,6 +4,7 @@ import argparse
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,11 +16,38 @@ from sgl_eagle.launch.nodes import NODE_NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILTIN_DRAFTER = "builtin"
-ALIASES = {
+_ALIASES = {
     "--tp-size": ("--tensor-parallel-size",),
     "--pp-size": ("--pipeline-parallel-size",),
     "--dp-size": ("--data-parallel-size",),
 }
+
+
+@dataclass(frozen=True)
+class SglangFlags:
+    """Flags for SGLang as (name, value), in the order given. A switch has the value ""."""
+
+    pairs: tuple[tuple[str, str], ...] = ()
+
+    def followed_by(self, words: Sequence[str]) -> "SglangFlags":
+        pairs = list(self.pairs)
+        for word, following in itertools.zip_longest(words, words[1:], fillvalue=""):
+            name, equals, value = word.partition("=")
+            if not equals and not following.startswith("--"):
+                value = following
+            pairs.append((name, value))
+        return SglangFlags(tuple(pairs))
+
+    def get(self, flag: str) -> str | None:
+        """As in SGLang, an alias or the start of a name counts, and the last use wins."""
+        spellings = (flag, *_ALIASES.get(flag, ()))
+        for name, value in reversed(self.pairs):
+            if len(name) > 2 and any(spelling.startswith(name) for spelling in spellings):
+                return value
+        return None
+
+    def __contains__(self, flag: str) -> bool:
+        return self.get(flag) is not None
 
 
 @dataclass(frozen=True)
@@ -37,15 +65,19 @@ class Options:
     sglang: str | None = None
     hardware: str | None = None
     dry_run: bool = False
+    json: bool = False
     host: str = "127.0.0.1"
     port: int = 30000
     # Every other flag, in order. It goes to SGLang untouched.
     rest: tuple[str, ...] = ()
-    # Read from `rest`.
+    # The SGLang flags in the --config file, which SGLang reads too.
+    config_flags: SglangFlags = SglangFlags()
+    # The fields below are parsed from `rest` and the --config file.
     device: str | None = None
     dtype: str | None = None
     tp_size: int = 1
     pp_size: int = 1
+    dp_size: int = 1
     nnodes: int = 1
     depth: int | None = None
     topk: int | None = None
@@ -58,6 +90,15 @@ class Options:
     api_key: str | None = None
     ssl_certfile: str | None = None
     config: str | None = None
+
+    @cached_property
+    def sglang_flags(self) -> SglangFlags:
+        """All that the user passes on to SGLang, for looking up a flag that has no field here."""
+        return self.config_flags.followed_by(self.rest)
+
+    @property
+    def half_precision(self) -> bool:
+        return self.dtype in ("bfloat16", "float16", "half")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,6 +172,7 @@ def _observed() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--tp-size", "--tensor-parallel-size", "--tp", type=int, default=1)
     add("--pp-size", "--pipeline-parallel-size", "--pp", type=int, default=1)
+    add("--dp-size", "--data-parallel-size", "--dp", type=int, default=1)
     add("--nnodes", type=int, default=1)
     add("--speculative-num-steps", dest="depth", type=int)
     add("--speculative-eagle-topk", dest="topk", type=int)
@@ -151,7 +193,7 @@ def _observed() -> argparse.ArgumentParser:
     return parser
 
 
-def _config_settings(path: str) -> dict[str, object]:
+def _read_config_file(path: str) -> dict[str, object]:
     """SGLang's --config file, by flag."""
     try:
         settings = yaml.safe_load(Path(path).read_bytes()) or {}
@@ -162,11 +204,6 @@ def _config_settings(path: str) -> dict[str, object]:
     return {f"--{str(name).replace('_', '-')}": value for name, value in settings.items()}
 
 
-def _config_flags(path: str) -> list[str]:
-    settings = _config_settings(path)
-    return [f"{flag}={value}" for flag, value in settings.items() if type(value) in (str, int)]
-
-
 def parse_options(argv: Sequence[str]) -> Options:
     consumed, observed = _consumed(), _observed()
     ours, rest = consumed.parse_known_args(argv)
@@ -175,35 +212,32 @@ def parse_options(argv: Sequence[str]) -> Options:
         if ours.model not in (None, model):
             raise UsageError(f"two models given: {model} and --model-path {ours.model}")
         ours.model = model
+    # Outside a dry run, --json is left to SGLang, for which it abbreviates a longer flag.
+    as_json = ours.dry_run and "--json" in rest
+    if as_json:
+        rest = [word for word in rest if word != "--json"]
     theirs, _ = observed.parse_known_args(rest)
+
+    settings: dict[str, object] = {}
     if theirs.config is not None:
-        # SGLang reads the file too. The command line wins over it, here as there.
-        from_file, others = consumed.parse_known_args(_config_flags(theirs.config))
+        settings = _read_config_file(theirs.config)
+        words = [f"{flag}={value}" for flag, value in settings.items() if type(value) in (str, int)]
+        from_file, others = consumed.parse_known_args(words)
         if ours.speculation == "off" and from_file.algorithm is not None:
             raise UsageError(f"--speculation off, but {theirs.config} sets speculative-algorithm")
+        # The command line wins over the file, as it does in SGLang.
         from_file.model = ours.model or from_file.model
         ours, _ = consumed.parse_known_args(argv, from_file)
         theirs, _ = observed.parse_known_args([*others, *rest])
-    return Options(**vars(ours), **vars(theirs), rest=tuple(rest))
-
-
-def given(options: Options, flag: str) -> str | None:
-    """The value that the user gave one of SGLang's flags, in any spelling or in --config.
-
-    A switch gives "". SGLang takes any unambiguous start of a name, and the last use wins.
-    """
-    settings = _config_settings(options.config) if options.config else {}
-    ours = _consumed()._option_string_actions if settings else {}
-    pairs = [
-        (k, str(value)) for k, value in settings.items() if value is not False and k not in ours
-    ]
-    for word, following in itertools.zip_longest(options.rest, options.rest[1:], fillvalue=""):
-        name, equals, value = word.partition("=")
-        pairs.append((name, value if equals else "" if following.startswith("--") else following))
-    spellings = (flag, *ALIASES.get(flag, ()))
-    values = [
-        value
-        for name, value in pairs
-        if len(name) > 2 and any(spelling.startswith(name) for spelling in spellings)
-    ]
-    return values[-1] if values else None
+    passed_on = tuple(
+        (flag, str(value))
+        for flag, value in settings.items()
+        if value is not False and flag not in consumed._option_string_actions
+    )
+    return Options(
+        **vars(ours),
+        **vars(theirs),
+        json=as_json,
+        rest=tuple(rest),
+        config_flags=SglangFlags(passed_on),
+    )

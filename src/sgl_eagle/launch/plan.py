@@ -1,12 +1,13 @@
-"""Decide how to serve. Pure: options and hardware in, SGLang's command line and the reasons out."""
+"""What can be decided before any model file is read: the device, the model and the speculation."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from sgl_eagle.common.draft_shape import draft_shape
 from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.common.models import Model
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
-from sgl_eagle.launch.profiles import Tuning
 
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
 # With no GPU, every process would warn of each GPU feature that it imports.
@@ -17,33 +18,76 @@ _CPU_ENVIRONMENT = {
     "SGL_EAGLE_FORK": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    **QUIET_IMPORTS,
 }
 
 
 @dataclass(frozen=True)
 class Plan:
+    # As they were parsed.
     options: Options
     on_cpu: bool
+    # The model and the drafter as the user names them, which need not be folders.
     model: str
     drafter: str | None
-    # SGLang's flags, less the two folders, which are known only once they are fetched.
-    flags: tuple[str, ...]
-    environment: dict[str, str]
+    # SGLang's --speculative-algorithm. None means no speculation.
+    algorithm: str | None
     # What was decided, by topic, for the user to read.
     decisions: dict[str, str]
-    tuning: Tuning
 
     @property
     def served_name(self) -> str:
         return self.options.served_model_name or self.model
 
-    def arguments(self, model_folder: str, drafter_folder: str | None) -> list[str]:
-        drafter = ["--speculative-draft-model-path", drafter_folder] if drafter_folder else []
-        return ["--model-path", model_folder, *drafter, *self.flags]
+    @property
+    def on_cuda(self) -> bool:
+        return not self.on_cpu and (self.options.device or "cuda").startswith("cuda")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return _CPU_ENVIRONMENT | QUIET_IMPORTS if self.on_cpu else {}
+
+    def arguments(
+        self,
+        model: str,
+        drafter: str | None,
+        added: Sequence[str] = (),
+        *,
+        algorithm: str | None = None,
+        port: int | None = None,
+    ) -> list[str]:
+        """SGLang's command line, from the plan and from what the later steps found.
+
+        Those give the two folders and the `added` flags. The drafter's check may correct the
+        algorithm, and a sweep picks each server's port. The user's flags come last, so they win.
+        """
+        options, algorithm = self.options, algorithm or self.algorithm
+        cpu_by_name = self.on_cpu and options.hardware == "cpu" and not options.device
+        settings = {
+            "--served-model-name": self.served_name,
+            "--host": options.host,
+            "--port": port or options.port,
+            "--device": "cpu" if cpu_by_name else None,
+            "--speculative-algorithm": algorithm,
+            "--speculative-disable-batch-threshold": options.threshold if algorithm else None,
+            "--eagle-speculation": options.speculation if algorithm else None,
+            "--eagle-worker": options.worker,
+            "--eagle-kernels": options.kernels,
+        }
+        return [
+            *("--model-path", model),
+            *(("--speculative-draft-model-path", drafter) if drafter else ()),
+            *(f"{name}={value}" for name, value in settings.items() if value is not None),
+            *added,
+            *options.rest,
+        ]
+
+
+def target_model(options: Options) -> Model:
+    return Model(options.model or DEFAULT_MODEL, "model", options.revision, options.download_dir)
 
 
 def _device(options: Options, hardware: Hardware) -> tuple[bool, str]:
+    """Whether to serve on the CPU, and the choice in words."""
     if options.device == "cpu" or (options.device is None and options.hardware == "cpu"):
         return True, "CPU, as asked, with the portable backend"
     if options.device is not None and not options.device.startswith("cuda"):
@@ -62,7 +106,7 @@ def _device(options: Options, hardware: Hardware) -> tuple[bool, str]:
     return False, f"CUDA, on a machine with {found}"
 
 
-def _drafter(options: Options, model: str) -> tuple[str | None, str | None]:
+def _speculation(options: Options, model: str) -> tuple[str | None, str | None]:
     """The speculative algorithm and its drafter. Some algorithms need no drafter."""
     algorithm = (options.algorithm or "EAGLE3").upper()
     if options.speculation == "off":
@@ -81,7 +125,7 @@ def _drafter(options: Options, model: str) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _describe_speculation(options: Options, algorithm: str | None, drafter: str | None) -> str:
+def describe_speculation(options: Options, algorithm: str | None, drafter: str | None) -> str:
     if algorithm is None:
         return "off" if options.speculation else f"off, for want of a drafter. {_HOW_TO_GET_ONE}"
     parts = [algorithm]
@@ -91,9 +135,9 @@ def _describe_speculation(options: Options, algorithm: str | None, drafter: str 
         parts.append("SGLang's adaptive depth")
     elif algorithm.startswith("EAGLE"):
         depth, topk, _ = draft_shape(options.depth, options.topk, options.width)
-        # SGLang's log says so if one of its own settings fixes the depth after all.
-        tunes = algorithm == "EAGLE3" and topk == 1 and options.worker != "stock"
-        auto = options.speculation == "auto" or (options.speculation is None and tunes)
+        # One of SGLang's settings may still force a fixed depth. The server logs that itself.
+        adaptive = algorithm == "EAGLE3" and topk == 1 and options.worker != "stock"
+        auto = options.speculation == "auto" or (options.speculation is None and adaptive)
         parts.append(f"the fastest depth from 0 to {depth}" if auto else f"fixed depth {depth}")
     if (options.topk or 1) > 1:
         parts.append(f"a tree of top-{options.topk}")
@@ -104,35 +148,13 @@ def _describe_speculation(options: Options, algorithm: str | None, drafter: str 
     return ", ".join(parts)
 
 
-def make_plan(options: Options, hardware: Hardware, tuning: Tuning | None = None) -> Plan:
-    """`tuning` needs the model's files, so a first plan goes without it."""
-    tuning = tuning or Tuning()
+def make_plan(options: Options, hardware: Hardware) -> Plan:
     model = options.model or DEFAULT_MODEL
     on_cpu, device = _device(options, hardware)
-    algorithm, drafter = _drafter(options, model)
-    settings = {
-        "--served-model-name": options.served_model_name or model,
-        "--host": options.host,
-        "--port": options.port,
-        "--device": "cpu" if on_cpu and options.hardware == "cpu" and not options.device else None,
-        "--speculative-algorithm": algorithm,
-        "--speculative-disable-batch-threshold": options.threshold if algorithm else None,
-        "--eagle-speculation": options.speculation if algorithm else None,
-        "--eagle-worker": options.worker,
-        "--eagle-kernels": options.kernels,
+    algorithm, drafter = _speculation(options, model)
+    decisions = {
+        "model": model,
+        "device": device,
+        "speculation": describe_speculation(options, algorithm, drafter),
     }
-    flags = [f"{name}={value}" for name, value in settings.items() if value is not None]
-    return Plan(
-        options=replace(options, tp_size=tuning.tp_size or options.tp_size),
-        on_cpu=on_cpu,
-        model=model,
-        drafter=drafter,
-        flags=(*flags, *tuning.flags, *options.rest),
-        environment=dict(_CPU_ENVIRONMENT) if on_cpu else tuning.environment,
-        decisions={
-            "model": model,
-            "device": device,
-            "speculation": _describe_speculation(options, algorithm, drafter),
-        },
-        tuning=tuning,
-    )
+    return Plan(options, on_cpu, model, drafter, algorithm, decisions)

@@ -10,11 +10,10 @@ from pathlib import Path
 from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.common.models import count_parameters
 from sgl_eagle.launch.hardware import GB, Hardware
-from sgl_eagle.launch.options import given
 from sgl_eagle.launch.plan import Plan
 
-# Python, torch and SGLang in the HTTP server, the detokenizer and one scheduler; each further rank
-# adds a scheduler. With the smallest useful KV cache.
+# Memory beside the weights: Python, torch and SGLang in the HTTP server and the detokenizer, the
+# smallest useful KV cache, and a scheduler process for each rank.
 _CPU_OVERHEAD = 2 * GB
 _CPU_RANK_OVERHEAD = 1 * GB
 
@@ -38,18 +37,17 @@ def check_port(host: str, port: int) -> None:
         raise SglEagleError(f"cannot listen on --host {host} --port {port}: {error}") from None
 
 
-def check_memory(plan: Plan, hardware: Hardware, folders: list[Path]) -> None:
-    """Refuse weights that cannot fit. The estimates are floors, so a pass is no promise."""
+def check_memory(plan: Plan, hardware: Hardware, tp_size: int, folders: list[Path]) -> None:
+    """Refuse weights that cannot fit. The estimates are lower bounds, so a pass is no promise."""
     options = plan.options
     if options.nnodes > 1 or any("offload" in flag or "--kt-" in flag for flag in options.rest):
         return
     parameters = sum(map(count_parameters, folders))
     if plan.on_cpu:
-        narrow = options.dtype in ("bfloat16", "float16", "half")
-        needed = parameters * (2 if narrow else 4)
-        needed += _CPU_OVERHEAD + _CPU_RANK_OVERHEAD * options.tp_size
+        needed = parameters * (2 if options.half_precision else 4)
+        needed += _CPU_OVERHEAD + _CPU_RANK_OVERHEAD * tp_size
         if needed > hardware.free_memory:
-            remedy = "" if narrow else ", pass --dtype bfloat16"
+            remedy = "" if options.half_precision else ", pass --dtype bfloat16"
             raise SglEagleError(
                 f"too little memory: {plan.model} needs at least {needed / GB:.1f} GB on a CPU, "
                 f"and {hardware.free_memory / GB:.1f} GB is available. Free some{remedy} or serve "
@@ -59,7 +57,7 @@ def check_memory(plan: Plan, hardware: Hardware, folders: list[Path]) -> None:
         files = [file for folder in folders for file in folder.glob("model*.safetensors")]
         # Weights stored wider than they are served shrink on loading, at most to two bytes each.
         needed = min(sum(file.stat().st_size for file in files), 2 * parameters)
-        ranks = min(options.tp_size * options.pp_size, len(hardware.gpus))
+        ranks = min(tp_size * options.pp_size, len(hardware.gpus))
         available = ranks * max(gpu.memory for gpu in hardware.gpus)
         if needed > available:
             raise SglEagleError(
@@ -77,13 +75,13 @@ def _is_loopback(host: str) -> bool:
 
 
 def _has_own_tokenizer_code(folder: Path) -> bool:
-    """A model's own config class is no sign: SGLang has its own for most of them."""
+    """Only the tokenizer counts, as SGLang has its own config class for most such models."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         return bool(json.loads((folder / "tokenizer_config.json").read_bytes())["auto_map"])
     return False
 
 
-def cautions(plan: Plan, hardware: Hardware, model: Path | None) -> list[str]:
+def launch_warnings(plan: Plan, hardware: Hardware, model: Path | None) -> list[str]:
     """`model` is the model's folder, if it has one."""
     options, found = plan.options, []
     if hardware.fault and plan.on_cpu and "cpu" not in (options.device, options.hardware):
@@ -93,7 +91,8 @@ def cautions(plan: Plan, hardware: Hardware, model: Path | None) -> list[str]:
             f"--host {options.host} has no --api-key. Anyone who can reach port {options.port} "
             "can use the model, and flush, pause or reconfigure the server."
         )
-    if model and _has_own_tokenizer_code(model) and given(options, "--trust-remote-code") is None:
+    trusted = "--trust-remote-code" in options.sglang_flags
+    if model and _has_own_tokenizer_code(model) and not trusted:
         found.append(
             f"the tokenizer of {plan.model} is code in its repository, which runs only with "
             "--trust-remote-code. Read it, then pass that flag if the start fails."

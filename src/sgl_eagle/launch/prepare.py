@@ -1,9 +1,9 @@
-"""From options to a server that is ready to start. The quickest checks come first."""
+"""The steps from options to a server that is ready to start. The quickest checks come first."""
 
-import dataclasses
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from sgl_eagle.checkpoint.builtin import builtin_drafter
@@ -11,17 +11,52 @@ from sgl_eagle.checkpoint.loader import admit, served_folder
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import ReportedError, UsageError
 from sgl_eagle.common.models import Model, has_weights
-from sgl_eagle.launch.hardware import Hardware, detect_hardware
+from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.health import local_url
 from sgl_eagle.launch.model_specs import read_model_spec
-from sgl_eagle.launch.nodes import named_node
+from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
-from sgl_eagle.launch.plan import Plan, make_plan
-from sgl_eagle.launch.preflight import cautions, check_memory, check_port
-from sgl_eagle.launch.profiles import Tuning, tune
+from sgl_eagle.launch.plan import Plan, describe_speculation, make_plan, target_model
+from sgl_eagle.launch.preflight import check_memory, check_port, launch_warnings
+from sgl_eagle.launch.profiles import LaunchProfile, select_profile
 from sgl_eagle.launch.server import Server, entry_command, tree_environment
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
+
+
+@dataclass(frozen=True)
+class Launch:
+    """SGLang's command, complete, and the reasons for it."""
+
+    tree: Path
+    arguments: list[str]
+    environment: dict[str, str]
+    profile: LaunchProfile
+    # Each is a topic and a sentence.
+    remarks: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class _FetchedDrafter:
+    # None if there is no drafter, or none on this machine.
+    folder: Path | None
+    # The algorithm and the flags with which SGLang runs the drafter as it was trained.
+    algorithm: str | None
+    flags: tuple[str, ...] = ()
+
+
+class _Remarks:
+    """What the user is told. A real start prints each at once, as the next step may take hours."""
+
+    def __init__(self, printed: bool) -> None:
+        self.all: list[tuple[str, str]] = []
+        self._printed = printed
+
+    def add(self, topic: str, *sentences: str) -> None:
+        for sentence in sentences:
+            self.all.append((topic, sentence))
+            if self._printed:
+                say(f"{topic + ':':<12} {sentence}")
 
 
 def try_flags(tree: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -32,114 +67,125 @@ def try_flags(tree: Path, arguments: Sequence[str], environment: Mapping[str, st
         raise ReportedError(status)
 
 
-def _checked(options: Options, drafter: Path, target: Model) -> tuple[Options, Path]:
-    """The options and the folder with which SGLang runs this drafter as it was trained."""
-    algorithm = (options.algorithm or "EAGLE3").upper()
-    if algorithm not in ("EAGLE3", "EAGLE", "NEXTN"):
-        return options, drafter
-    report = admit(drafter, target, options.convention, eagle3=algorithm == "EAGLE3")
-    if report.layout is None:
-        return options, drafter
-    if algorithm != "EAGLE3":
-        say(f"{'note:':<12} it is an EAGLE-3 drafter, so it runs as EAGLE3, not {algorithm}.")
-    rest = (*report.flags, *options.rest)
-    return dataclasses.replace(options, algorithm="EAGLE3", rest=rest), served_folder(report)
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    plan: Plan
-    tree: Path
-    arguments: list[str]
-    # Each is a topic and a sentence.
-    remarks: list[tuple[str, str]]
-
-
-def _named_models(plan: Plan) -> dict[str, Model]:
-    options = plan.options
-    models = {"model": Model(plan.model, "model", options.revision, options.download_dir)}
-    if plan.drafter not in (None, BUILTIN_DRAFTER):
-        models["drafter"] = Model(
-            str(plan.drafter), "drafter", options.drafter_revision, options.download_dir
-        )
-    return models
-
-
-def _tuning(plan: Plan, hardware: Hardware, folders: dict[str, Path]) -> Tuning | None:
-    options = plan.options
-    if plan.on_cpu or not (options.device or "cuda").startswith("cuda"):
+def _named_drafter(plan: Plan) -> Model | None:
+    if plan.drafter is None or plan.drafter == BUILTIN_DRAFTER:
         return None
-    eagle3 = "drafter" in folders and (options.algorithm or "EAGLE3").upper() == "EAGLE3"
-    drafter = read_model_spec(folders["drafter"]) if eagle3 else None
-    return tune(options, hardware, read_model_spec(folders.get("model")), drafter, os.environ)
+    return Model(plan.drafter, "drafter", plan.options.drafter_revision, plan.options.download_dir)
 
 
-def _hardware(options: Options) -> Hardware:
-    found = detect_hardware()
-    return named_node(options.hardware, found, options.dry_run) if options.hardware else found
+def _lacks_weights(model: Model | None) -> bool:
+    """Whether we would have to download the weights."""
+    return model is not None and not model.left_to_sglang and not has_weights(model.locate())
 
 
-def resolve(options: Options) -> Launch:
-    """A dry run downloads no weights, binds no port and leaves its remarks to the caller."""
-    remarks: list[tuple[str, str]] = []
+def _check_drafter(plan: Plan, folder: Path, target: Model) -> _FetchedDrafter:
+    """Refuse a faulty EAGLE-3 drafter. Any other kind goes to SGLang as it is."""
+    if plan.algorithm not in ("EAGLE3", "EAGLE", "NEXTN"):
+        return _FetchedDrafter(folder, plan.algorithm)
+    report = admit(folder, target, plan.options.convention, eagle3=plan.algorithm == "EAGLE3")
+    if report.layout is None:
+        return _FetchedDrafter(folder, plan.algorithm)
+    if plan.algorithm != "EAGLE3":
+        say(f"{'note:':<12} it is an EAGLE-3 drafter, so it runs as EAGLE3, not {plan.algorithm}.")
+    return _FetchedDrafter(served_folder(report), "EAGLE3", tuple(report.flags))
 
-    def remark(topic: str, *sentences: str) -> None:
-        for sentence in sentences:
-            remarks.append((topic, sentence))
-            if not options.dry_run:
-                say(f"{topic + ':':<12} {sentence}")
 
-    hardware = _hardware(options)
-    plan = make_plan(options, hardware)
+def _fetch(plan: Plan, remarks: _Remarks) -> tuple[Path | None, _FetchedDrafter]:
+    """The model's folder, unless SGLang fetches it, and the checked drafter."""
+    dry_run, target, named = plan.options.dry_run, target_model(plan.options), _named_drafter(plan)
+    weights = plan.options.load_format != "dummy" and not dry_run
+
+    # The drafter comes first, so that a wrong one does not wait for the target's download.
+    drafter = _FetchedDrafter(None, plan.algorithm)
+    if named and not named.left_to_sglang:
+        folder = named.fetch(weights=weights)
+        drafter = _FetchedDrafter(folder, plan.algorithm)
+        if weights or (dry_run and has_weights(folder)):
+            drafter = _check_drafter(plan, folder, target)
+        elif dry_run:
+            note = "the drafter's weights are not here. Their check may add flags at start."
+            remarks.add("note", note)
+
+    model = None if target.left_to_sglang else target.fetch(weights=weights)
+
+    if plan.drafter == BUILTIN_DRAFTER:
+        if dry_run and not (model and has_weights(model)):
+            note = "the built-in drafter's folder is made at start, from the model's weights."
+            remarks.add("note", note)
+        else:
+            drafter = _check_drafter(plan, builtin_drafter(model or Path(plan.model)), target)
+    return model, drafter
+
+
+def resolve(
+    plan: Plan, hardware: Hardware, port: int | None = None, placement: Sequence[str] = ()
+) -> Launch:
+    """A dry run downloads no weights, binds no port and leaves its remarks to the caller.
+
+    A sweep runs one plan many times, so it gives each server's port and the flags for its GPUs.
+    """
+    options = plan.options
+    remarks = _Remarks(printed=not options.dry_run)
     if not options.dry_run:
-        check_port(options.host, options.port)
-    models = _named_models(plan)
-    ours = {role: model for role, model in models.items() if not model.left_to_sglang}
-    at_hand = {role: has_weights(model.locate()) for role, model in ours.items()}
+        check_port(options.host, port or options.port)
+    model_missing = _lacks_weights(target_model(options))
+    drafter_missing = _lacks_weights(_named_drafter(plan))
 
     source = find_source(options.sglang)
     tree = patched_tree(source)
-    for topic, decision in {**plan.decisions, "SGLang": f"{source.version}, patched"}.items():
-        remark(topic, decision)
-    if not all(at_hand.values()) and not options.dry_run:
+    for topic, decision in plan.decisions.items():
+        remarks.add(topic, decision)
+    remarks.add("SGLang", f"{source.version}, patched")
+    if (model_missing or drafter_missing) and not options.dry_run:
         # A download can take hours, so a mistyped flag must not wait for it.
         try_flags(tree, plan.arguments(plan.model, None), plan.environment)
 
-    weights = options.load_format != "dummy" and not options.dry_run
-    # The drafter comes first, so that a wrong one does not wait for the target's download.
-    folders = {"drafter": ours["drafter"].fetch(weights=weights)} if "drafter" in ours else {}
-    if folders and (weights or (options.dry_run and at_hand["drafter"])):
-        options, folders["drafter"] = _checked(options, folders["drafter"], models["model"])
-    elif folders and options.dry_run:
-        remark("note", "the drafter's weights are not here. Their check may add flags at start.")
-    if "model" in ours:
-        folders["model"] = ours["model"].fetch(weights=weights)
-    if plan.drafter == BUILTIN_DRAFTER and options.dry_run and not at_hand.get("model"):
-        remark("note", "the built-in drafter's folder is made at start, from the model's weights.")
-    elif plan.drafter == BUILTIN_DRAFTER:
-        builtin = builtin_drafter(folders.get("model", Path(plan.model)))
-        options, folders["drafter"] = _checked(options, builtin, models["model"])
+    model, drafter = _fetch(plan, remarks)
+    if drafter.algorithm != plan.algorithm:
+        remarks.add("speculation", describe_speculation(options, drafter.algorithm, plan.drafter))
+    added = [*drafter.flags, *placement]
 
-    announced, plan = plan.decisions["speculation"], make_plan(options, hardware)
-    if plan.decisions["speculation"] != announced:
-        remark("speculation", plan.decisions["speculation"])
-    if tuning := _tuning(plan, hardware, folders):
-        plan = make_plan(options, hardware, tuning)
-        remark("profile", str(tuning.profile))
-        remark("setting", *(setting.explain() for setting in tuning.settings))
-    check_memory(plan, hardware, list(folders.values()))
-    remark("warning", *plan.tuning.cautions, *cautions(plan, hardware, folders.get("model")))
+    profile = LaunchProfile()
+    if plan.on_cuda:
+        eagle3 = drafter.folder is not None and drafter.algorithm == "EAGLE3"
+        drafter_spec = read_model_spec(drafter.folder) if eagle3 else None
+        model_spec = read_model_spec(model)
+        profile = select_profile(options, hardware, model_spec, drafter_spec, os.environ, added)
+        remarks.add("profile", str(profile.name))
+        remarks.add("setting", *(setting.explain() for setting in profile.settings))
 
-    paths = {role: str(folder) for role, folder in folders.items()}
-    if options.dry_run:  # By its name, SGLang would download what is missing.
-        paths |= {role: ours[role].name for role, here in at_hand.items() if not here}
-    arguments = plan.arguments(paths.get("model", plan.model), paths.get("drafter", plan.drafter))
-    return Launch(plan, tree, arguments, remarks)
+    folders = [folder for folder in (drafter.folder, model) if folder]
+    check_memory(plan, hardware, profile.tp_size or options.tp_size, folders)
+    remarks.add("warning", *profile.warnings, *launch_warnings(plan, hardware, model))
+
+    # A dry run names what it left without weights as the user did, so that SGLang downloads it.
+    by_name = model is None or (options.dry_run and model_missing)
+    model_path = plan.model if by_name else str(model)
+    by_name = drafter.folder is None or (options.dry_run and drafter_missing)
+    drafter_path = plan.drafter if by_name else str(drafter.folder)
+    arguments = plan.arguments(
+        model_path, drafter_path, [*profile.flags, *added], algorithm=drafter.algorithm, port=port
+    )
+    return Launch(tree, arguments, plan.environment | profile.environment, profile, remarks.all)
+
+
+def make_server(
+    plan: Plan,
+    hardware: Hardware,
+    environment: Mapping[str, str] | None = None,
+    port: int | None = None,
+    placement: Sequence[str] = (),
+) -> Server:
+    options = plan.options
+    if options.dry_run:
+        raise UsageError("--dry-run goes only with `sgl-eagle serve`")
+    launch = resolve(plan, hardware, port, placement)
+    environment = {**launch.environment, **(environment or {})}
+    url = local_url(options, port)
+    return Server(launch.tree, launch.arguments, environment, url)
 
 
 def prepare(options: Options, environment: Mapping[str, str] | None = None) -> tuple[Plan, Server]:
-    if options.dry_run:
-        raise UsageError("--dry-run goes only with `sgl-eagle serve`")
-    launch = resolve(options)
-    environment = {**launch.plan.environment, **(environment or {})}
-    return launch.plan, Server(launch.tree, launch.arguments, environment, local_url(options))
+    hardware = hardware_for(options.hardware, options.dry_run)
+    plan = make_plan(options, hardware)
+    return plan, make_server(plan, hardware, environment)

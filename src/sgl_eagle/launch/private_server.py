@@ -5,21 +5,19 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from sgl_eagle.client.http import Client
-from sgl_eagle.common.models import Model
-from sgl_eagle.launch.options import DEFAULT_MODEL, Options
+from sgl_eagle.launch.options import Options
+from sgl_eagle.launch.plan import target_model
 from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
 
-
-def target_model(options: Options) -> Model:
-    return Model(options.model or DEFAULT_MODEL, "model", options.revision, options.download_dir)
+__all__ = ["serve_target", "target_model"]
 
 
 @contextlib.contextmanager
 def serve_target(
     options: Options, *flags: str, environment: Mapping[str, str] | None = None
 ) -> Iterator[Client]:
-    """It speculates only with a drafter that was given."""
+    """Serve on a free loopback port, and speculate only if the user gave a drafter."""
     rest = ("--log-level=warning", *options.rest, *flags)
     speculation = options.speculation if options.drafter else "off"
     private = dataclasses.replace(

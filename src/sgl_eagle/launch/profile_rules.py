@@ -1,6 +1,6 @@
 """Launch profiles: what SGLang's defaults get wrong on a GPU, and where.
 
-A rule applies when each fact in `when` has one of the listed values; `tuning.py` works out the
+A rule applies when each fact in `when` has one of the listed values; `profiles.py` works out the
 facts. For each setting, the first rule that applies is used. Paths are under `sglang/srt/`.
 """
 
@@ -13,8 +13,8 @@ FAMILIES = {
     "Qwen3ForCausalLM": ("Qwen3", 0),
     "Qwen3MoeForCausalLM": ("Qwen3", 0),
 }
-# Flags with which the user has laid the model out, or has changed what the GPUs must hold.
-LAYOUT_FLAGS = (
+# Flags with which the user has placed the model on GPUs, or has changed what the GPUs must hold.
+PLACEMENT_FLAGS = (
     *("--pp-size", "--dp-size", "--nnodes", "--base-gpu-id", "--gpu-id-step"),
     *("--cpu-offload-gb", "--offload-group-size", "--kt-weight-path"),
 )
@@ -27,24 +27,24 @@ _SM100 = (100, 103)
 class Rule:
     # A flag, or an environment variable.
     name: str
-    # None for a switch. It and the reason may name facts, as in {fitting_tp}.
+    # None for a switch. The value and the reason may name facts, as in {fitting_tp}.
     value: str | None
     when: dict[str, tuple[object, ...]]
     reason: str
     source: str
-    # Other flags, and variables, with which the user has decided the matter.
-    yields_to: tuple[str, ...] = ()
+    # Other flags and variables that turn the rule off when the user sets them.
+    overridden_by: tuple[str, ...] = ()
 
 
-# These come first, as the others depend on the number of ranks.
-LAYOUT = (
+# The rules for the TP size are applied first, as the others depend on it.
+TP_RULES = (
     Rule(
         "--tp-size",
         "8",
         {"family": ("Kimi-K2.5", "GLM-5"), "node": ("rtx-pro-6000x8", "b200x8")},
         "The weights need most of the node, and what is left of each GPU holds the KV cache.",
         "arg_groups/fields/parallel.py: tp_size",
-        LAYOUT_FLAGS,
+        PLACEMENT_FLAGS,
     ),
     Rule(
         "--tp-size",
@@ -52,7 +52,7 @@ LAYOUT = (
         {"fitting_tp": (2, 4, 8, 16)},
         "About {weights_gb} GB of weights do not fit one GPU beside a KV cache.",
         "arg_groups/fields/parallel.py: tp_size",
-        LAYOUT_FLAGS,
+        PLACEMENT_FLAGS,
     ),
 )
 

@@ -1,25 +1,27 @@
-"""Apply the launch profiles to one model on one set of GPUs. Pure."""
+"""Select the launch profile: the rules that apply to one model on one set of GPUs. Pure."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sgl_eagle.launch.hardware import GB, Hardware
 from sgl_eagle.launch.model_specs import ModelSpec
 from sgl_eagle.launch.nodes import node_name
-from sgl_eagle.launch.options import Options, given
+from sgl_eagle.launch.options import Options, SglangFlags
 from sgl_eagle.launch.profile_rules import (
     BACKEND_FLAGS,
     FAMILIES,
-    LAYOUT,
-    LAYOUT_FLAGS,
+    PLACEMENT_FLAGS,
     RULES,
+    TP_RULES,
     Rule,
 )
 
-# Shares of a GPU's memory. SGLang gives weights and KV cache about 0.85 together.
-_TOO_FULL, _ROOMY = 0.85, 0.75
+# Shares of a GPU's memory. SGLang gives the weights and the KV cache about 0.85 together.
+# So weights above the first share do not fit, and those within the second leave a useful KV cache.
+_MAX_WEIGHT_SHARE, _TARGET_WEIGHT_SHARE = 0.85, 0.75
 _TRTLLM_HEAD_SIZES = (64, 128, 256)
+# Attention backends that run only one kind of attention.
 _RUNS_ONLY = {"trtllm_mla": "mla", "cutedsl_mla": "mla", "flashmla": "mla", "dsa": "sparse"}
 
 
@@ -43,10 +45,12 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Tuning:
-    profile: str | None = None
+class LaunchProfile:
+    """The corrections to SGLang's defaults. Off CUDA there are none, and no name."""
+
+    name: str | None = None
     settings: tuple[Setting, ...] = ()
-    cautions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def _applied(self) -> list[Setting]:
@@ -66,24 +70,24 @@ class Tuning:
 
 
 def _family(model: ModelSpec) -> str | None:
-    """A cut-down model of the same architecture is not of the family."""
+    """A much smaller model with a family's architecture does not get the family's rules."""
     family, least = FAMILIES.get(model.architecture or "", (None, 0))
     fits = (model.weights is None or model.weights >= least * GB) and model.splits_over(8)
     return family if fits or not least else None
 
 
 def _fitting_tp(weights: int, model: ModelSpec, hardware: Hardware) -> int:
-    """The fewest GPUs that leave room, or else the most. One, wherever that could work."""
+    """One GPU if the weights fit it. Else the fewest that leave a KV cache, or all there are."""
     memory = min(gpu.memory for gpu in hardware.gpus)
-    if weights <= _TOO_FULL * memory:
+    if weights <= _MAX_WEIGHT_SHARE * memory:
         return 1
     counts = [n for n in (1, 2, 4, 8, 16) if n <= len(hardware.gpus) and model.splits_over(n)]
-    return next((n for n in counts if weights <= _ROOMY * memory * n), counts[-1])
+    return next((n for n in counts if weights <= _TARGET_WEIGHT_SHARE * memory * n), counts[-1])
 
 
-def _inherited_backend(options: Options, model: ModelSpec, sm: int) -> str | None:
+def _inherited_backend(flags: SglangFlags, model: ModelSpec, sm: int) -> str | None:
     """The one kind of attention that the target's backend runs, if it runs only one."""
-    named = [given(options, flag) for flag in BACKEND_FLAGS]
+    named = [flags.get(flag) for flag in BACKEND_FLAGS]
     for backend in named:
         if backend in _RUNS_ONLY:
             return _RUNS_ONLY[backend]
@@ -94,16 +98,16 @@ def _inherited_backend(options: Options, model: ModelSpec, sm: int) -> str | Non
     return None
 
 
-def _suits_trtllm(options: Options, drafter: ModelSpec) -> bool:
-    """It takes no trees, and would change a page size that the user set."""
+def _suits_trtllm(topk: int | None, flags: SglangFlags, drafter: ModelSpec) -> bool:
+    """trtllm_mha takes no draft tree and no sliding window, and would change a given page size."""
     others = ("--page-size", "--speculative-draft-window-size")
-    plain = options.topk in (None, 1) and all(given(options, flag) is None for flag in others)
+    plain = topk in (None, 1) and not any(flag in flags for flag in others)
     return plain and drafter.head_size in _TRTLLM_HEAD_SIZES
 
 
-def _overrider(rule: Rule, options: Options, environment: Mapping[str, str]) -> str | None:
-    for name in (rule.name, *rule.yields_to):
-        value = given(options, name) if name.startswith("--") else environment.get(name)
+def _overrider(rule: Rule, flags: SglangFlags, environment: Mapping[str, str]) -> str | None:
+    for name in (rule.name, *rule.overridden_by):
+        value = flags.get(name) if name.startswith("--") else environment.get(name)
         switched_off = value in ("", "0") and name != rule.name and not name.startswith("--")
         if value is not None and not switched_off:
             return name
@@ -111,25 +115,25 @@ def _overrider(rule: Rule, options: Options, environment: Mapping[str, str]) -> 
 
 
 def _settings(
-    rules: Iterable[Rule], facts: dict[str, Any], options: Options, environment: Mapping[str, str]
+    rules: Iterable[Rule], facts: dict[str, Any], flags: SglangFlags, environment: Mapping[str, str]
 ) -> tuple[Setting, ...]:
     settings: dict[str, Setting] = {}
     for rule in rules:
         if rule.name not in settings and all(facts[f] in ok for f, ok in rule.when.items()):
             value, reason = rule.value and rule.value.format(**facts), rule.reason.format(**facts)
-            by = _overrider(rule, options, environment)
+            by = _overrider(rule, flags, environment)
             settings[rule.name] = Setting(rule.name, value, reason, rule.source, by)
     return tuple(settings.values())
 
 
-def _cautions(facts: dict[str, Any], options: Options, hardware: Hardware) -> tuple[str, ...]:
+def _warnings(facts: dict[str, Any], flags: SglangFlags, hardware: Hardware) -> tuple[str, ...]:
     tp, count = facts["tp"], len(hardware.gpus)
-    if any(given(options, flag) is not None for flag in LAYOUT_FLAGS):
+    if any(flag in flags for flag in PLACEMENT_FLAGS):
         return ()
     if tp > count:
         return (f"--tp-size {tp} needs {tp} GPUs, and there are {count}.",)
     memory = tp * min(gpu.memory for gpu in hardware.gpus) // GB
-    if facts["weights_gb"] > _TOO_FULL * memory:
+    if facts["weights_gb"] > _MAX_WEIGHT_SHARE * memory:
         return (
             f"about {facts['weights_gb']} GB of weights leave little or no KV cache in the "
             f"{memory} GB of {tp} of {count} GPUs. Use more GPUs or a quantised checkpoint.",
@@ -137,15 +141,20 @@ def _cautions(facts: dict[str, Any], options: Options, hardware: Hardware) -> tu
     return ()
 
 
-def tune(
+def select_profile(
     options: Options,
     hardware: Hardware,
     model: ModelSpec,
     drafter: ModelSpec | None,
     environment: Mapping[str, str],
-) -> Tuning:
-    """`drafter` is the EAGLE-3 drafter, if there is one. `environment` is the user's."""
-    quantizes = given(options, "--quantization") not in (None, "unquant")
+    added: Sequence[str] = (),
+) -> LaunchProfile:
+    """`drafter` is the EAGLE-3 drafter, if there is one. `environment` is the user's.
+
+    The rules give way to flags that earlier steps have `added`, as they do to the user's.
+    """
+    flags = options.sglang_flags.followed_by(added)
+    quantizes = flags.get("--quantization") not in (None, "unquant")
     # Weights that are quantised on loading are of no known size.
     weights = 0 if quantizes and not model.quantization else model.weights or 0
     sm = hardware.gpus[0].sm
@@ -159,16 +168,16 @@ def tune(
         "weights_gb": round(weights / GB),
         "fitting_tp": _fitting_tp(weights, model, hardware),
         "quantization_flag": quantizes,
-        "inherits": _inherited_backend(options, model, sm),
+        "inherits": _inherited_backend(flags, model, sm),
         "drafter": drafter and drafter.attention,
         "drafter_quantized": drafter and drafter.quantization is not None,
-        "trtllm": drafter and _suits_trtllm(options, drafter),
+        "trtllm": drafter and _suits_trtllm(options.topk, flags, drafter),
     }
-    layout = _settings(LAYOUT, facts, options, environment)
-    facts["tp"] = Tuning(settings=layout).tp_size or options.tp_size
+    tp_settings = _settings(TP_RULES, facts, flags, environment)
+    facts["tp"] = LaunchProfile(settings=tp_settings).tp_size or options.tp_size
     name = " ".join(filter(None, [facts["family"] or model.architecture, model.quantization]))
-    return Tuning(
+    return LaunchProfile(
         f"{name or 'an unknown model'} on {facts['node']}",
-        (*layout, *_settings(RULES, facts, options, environment)),
-        _cautions(facts, options, hardware),
+        (*tp_settings, *_settings(RULES, facts, flags, environment)),
+        _warnings(facts, flags, hardware),
     )

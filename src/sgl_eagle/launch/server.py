@@ -99,7 +99,7 @@ class Server:
         self._relay.join(5)
 
     def _is_ready(self) -> bool:
-        # A node other than the first serves only a health route.
+        # A node other than the first has no /ready route, so its 404 means that it is up.
         return http_status(f"{self.url}/ready", 5) in (200, 404)
 
     def wait_until_ready(self) -> None:

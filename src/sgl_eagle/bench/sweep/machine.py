@@ -18,7 +18,7 @@ from sgl_eagle.launch.plan import Plan
 
 _PACKAGES = ("sgl-eagle", "torch", "triton", "transformers", "flashinfer-python")
 # Variables that change speed. Only switches and numbers are kept: others could be secrets or paths.
-_TUNING = re.compile(r"(OMP|MKL|NCCL|SGLANG)_\w+|TRITON_INTERPRET|CUDA_VISIBLE_DEVICES")
+_RECORDED = re.compile(r"(OMP|MKL|NCCL|SGLANG)_\w+|TRITON_INTERPRET|CUDA_VISIBLE_DEVICES")
 _SECRET = re.compile(r"KEY|TOKEN$|SECRET|PASSWORD")
 _PLAIN = re.compile(r"[\d,.|-]{1,40}|true|false", re.I)
 
@@ -31,7 +31,7 @@ def _cpu() -> str:
 
 
 def _digest(files: Iterable[Path]) -> str:
-    """By size, start and end: weights are too large to read, and training changes all of them."""
+    """Hash each file's size, start and end. Weights are too large, and training changes all."""
     whole = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
@@ -43,7 +43,7 @@ def _digest(files: Iterable[Path]) -> str:
 
 
 def _server_code() -> str:
-    """The version number stays the same while a checkout is edited."""
+    """A digest of what a server runs, as editing a checkout leaves its version number alone."""
     packages = ("patches", "kernels", "runtime", "launch", "common", "checkpoint")
     folders = [Path(import_module(f"sgl_eagle.{name}").__path__[0]) for name in packages]
     files = [file for folder in folders for file in sorted(folder.rglob("*"))]
@@ -79,7 +79,7 @@ def describe_machine(hardware: Hardware, plans: list[Plan]) -> Machine:
         environment={
             name: value
             for name, value in sorted(os.environ.items())
-            if _TUNING.fullmatch(name) and _PLAIN.fullmatch(value) and not _SECRET.search(name)
+            if _RECORDED.fullmatch(name) and _PLAIN.fullmatch(value) and not _SECRET.search(name)
         },
         # The first plan is the baseline's, which has no drafter.
         weights=_weights(plans[-1]) if plans else {},

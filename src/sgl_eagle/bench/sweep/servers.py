@@ -1,8 +1,6 @@
-"""The servers that a sweep starts: their plans, how many fit at once, and their lives."""
+"""The servers that a sweep starts: their plans, how many fit at once, and running one."""
 
-import argparse
 import contextlib
-import dataclasses
 import os
 import re
 import time
@@ -17,11 +15,11 @@ from sgl_eagle.bench.sweep.results import Arm, Memory, Start
 from sgl_eagle.common.errors import ReportedError, SglEagleError, UsageError
 from sgl_eagle.common.models import count_parameters
 from sgl_eagle.launch.hardware import GB, Hardware
+from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import Options, parse_options
-from sgl_eagle.launch.plan import Plan, make_plan
+from sgl_eagle.launch.plan import Plan, make_plan, target_model
 from sgl_eagle.launch.preflight import free_port
-from sgl_eagle.launch.prepare import prepare
-from sgl_eagle.launch.private_server import target_model
+from sgl_eagle.launch.prepare import make_server
 
 # On a CPU: Python, torch and SGLang in each process, and the default KV cache once it has filled.
 _CPU_SERVER = 3 * GB
@@ -70,14 +68,12 @@ def plan_arms(
 
 def _gpu_slots(options: Options, hardware: Hardware) -> list[int]:
     """The first GPU of each place where a server fits. Empty if the user placed it."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--dp-size", "--data-parallel-size", "--dp", type=int, default=1)
-    parser.add_argument("--base-gpu-id", "--gpu-id-step", dest="placed")
-    theirs, _ = parser.parse_known_args(options.rest)
+    if "--base-gpu-id" in options.sglang_flags or "--gpu-id-step" in options.sglang_flags:
+        return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = len(visible.split(",")) if visible else len(hardware.gpus)
-    each = max(1, options.tp_size * options.pp_size * theirs.dp_size)
-    return [] if theirs.placed else list(range(0, gpus - each + 1, each))
+    each = max(1, options.tp_size * options.pp_size * options.dp_size)
+    return list(range(0, gpus - each + 1, each))
 
 
 def room_for(plan: Plan, hardware: Hardware) -> int:
@@ -89,8 +85,8 @@ def room_for(plan: Plan, hardware: Hardware) -> int:
     if model.left_to_sglang:
         return 1
     parameters = count_parameters(model.fetch(weights=options.load_format != "dummy"))
-    # Half as much again as the weights, for the drafter and for packed copies.
-    weights = parameters * (3 if options.dtype in ("bfloat16", "float16", "half") else 6)
+    # The drafter and the packed copies for the GEMMs add half to the 2 or 4 bytes of a parameter.
+    weights = parameters * (3 if options.half_precision else 6)
     return max(1, hardware.free_memory // (weights + _CPU_SERVER + _CPU_RANK * options.tp_size))
 
 
@@ -117,14 +113,14 @@ class Started:
 @contextlib.contextmanager
 def start(arm: str, plan: Plan, slot: int, hardware: Hardware, folder: Path) -> Iterator[Started]:
     """The server ends with the block, or with this process however that ends."""
-    options = dataclasses.replace(plan.options, port=free_port())
-    if not plan.on_cpu and (slots := _gpu_slots(options, hardware)):
-        placed = (*options.rest, f"--base-gpu-id={slots[slot % len(slots)]}")
-        options = dataclasses.replace(options, rest=placed)
+    slots = [] if plan.on_cpu else _gpu_slots(plan.options, hardware)
+    placement = [f"--base-gpu-id={slots[slot % len(slots)]}"] if slots else []
     path = log_path(folder, arm)
     path.parent.mkdir(exist_ok=True)
     began = time.perf_counter()
-    _, server = prepare(options)
+    # The memory check needs what is free now, beside the servers that already run.
+    hardware_now = hardware_for(plan.options.hardware, dry_run=False)
+    server = make_server(plan, hardware_now, port=free_port(), placement=placement)
     others = set(psutil.Process().children())
     with path.open("a", errors="replace") as server.log, server:
         (process,) = set(psutil.Process().children()) - others
