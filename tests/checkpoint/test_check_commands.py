@@ -74,7 +74,20 @@ def test_serve_passes_on_other_kinds_of_drafter(tmp_path, target, config, algori
     assert check_drafter(folder, TARGET).verdict != "good"
 
 
-def test_a_drafter_that_sglang_reads_right_is_handed_over_as_it_is(tmp_path):
+def test_what_the_check_finds_reaches_sglangs_command_line(tmp_path, target, capsys):
+    config, tensors = drafter("speculators")
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 12}
+    config["transformer_layer_config"] = config["transformer_layer_config"] | window
+    folder = write(tmp_path / "drafter", config, tensors)
+    options = parse_options(serve_flags(target, folder, "--speculative-algorithm=EAGLE"))
+    plan, server = prepare(options)
+    found = {"--speculative-algorithm=EAGLE3", "--speculative-draft-window-size=11"}
+    assert found <= set(server._arguments)
+    assert "speculation: EAGLE3, drafter" in capsys.readouterr().err
+    assert plan.options is options
+
+
+def test_a_drafter_that_sglang_reads_correctly_is_served_as_it_is(tmp_path):
     folder = write(tmp_path, *drafter("SpecForge"))
     assert served_folder(check_drafter(folder, TARGET)) == folder
 

@@ -2,7 +2,12 @@ import io
 import re
 from pathlib import Path
 
+import pytest
+
+from sgl_eagle.launch.hardware import Gpu, Hardware
+from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.output import StartupFilter
+from sgl_eagle.launch.plan import make_plan
 
 FAILURE = """\
 [TP0] Scheduler hit an exception: Traceback (most recent call last):
@@ -20,11 +25,31 @@ Traceback (most recent call last):
   File "b.py", line 9, in wait
 EOFError
 """
+ROUTINE = """\
+[2026-01-01 00:00:00] server_args={'model_path': 'm'}
+[2026-01-01 00:00:01 TP1] Fixing v5 tokenizer component mismatch for m: decoder A -> B
+/x/environ.py:1: UserWarning: Environment variable SGL_EAGLE_FORK is deprecated, please use Y
+  warnings.warn(
+[2026-01-01 00:00:02] INFO:     127.0.0.1:5 - "GET /ready HTTP/1.1" 503 Service Unavailable
+"""
+OTHER_HARDWARE = """\
+/x/awq.py:1: UserWarning: Only CUDA, HIP and XPU support AWQ currently.
+  warnings.warn(f"Only CUDA, HIP and XPU support AWQ currently.")
+[2026-01-01 00:00:03] CPU device enabled, using torch native backend, low performance expected.
+[2026-01-01 00:00:04 TP0] Cannot detect CUDA architecture.
+"""
+WARNINGS = """\
+[2026-01-01 00:00:05] Fail to set RLIMIT_NOFILE: current limit exceeds maximum limit
+/x/environ.py:1: UserWarning: Environment variable SGL_OTHER is deprecated, please use Y
+  warnings.warn(
+[2026-01-01 00:00:06] Could not read server_args=x
+"""
+GPU = Hardware((Gpu("NVIDIA B200", 180 * 10**9),), cuda_packages=True)
 
 
-def filtered(text):
+def filtered(text, notices=()):
     log = io.StringIO()
-    output = StartupFilter(log)
+    output = StartupFilter(log, notices)
     for line in text.splitlines(keepends=True):
         output.feed(line)
     return output, log
@@ -47,9 +72,28 @@ def test_a_traceback_that_the_start_survived_is_still_mentioned():
 
 
 def test_a_running_server_hides_nothing():
-    output, log = filtered("")
+    output, log = filtered("", make_plan(parse_options([]), Hardware()).hidden_notices)
     output.ready()
-    for line in FAILURE.splitlines(keepends=True):
+    for line in (FAILURE + ROUTINE).splitlines(keepends=True):
         output.feed(line)
-    assert log.getvalue() == FAILURE
+    assert log.getvalue() == FAILURE + ROUTINE
     assert output.failure() is None
+
+
+def shown(flags, hardware):
+    plan = make_plan(parse_options(flags), hardware)
+    return filtered(ROUTINE + OTHER_HARDWARE + WARNINGS, plan.hidden_notices)[1].getvalue()
+
+
+@pytest.mark.parametrize("flags", ["", "--log-level info", "--log-level-http debug"])
+def test_a_start_hides_notices_and_no_warning(flags):
+    assert shown(flags.split(), Hardware()) == WARNINGS
+    assert shown(flags.split(), GPU) == OTHER_HARDWARE + WARNINGS
+
+
+@pytest.mark.parametrize("flags", ["--log-level debug", "--log-level=DEBUG", "--config {yaml}"])
+def test_a_start_at_debug_level_hides_nothing(tmp_path, flags):
+    (tmp_path / "c.yaml").write_text("log_level: debug\n")
+    flags = flags.format(yaml=tmp_path / "c.yaml").split()
+    assert shown(flags, Hardware()) == shown(flags, GPU) == ROUTINE + OTHER_HARDWARE + WARNINGS
+    assert "PYTHONWARNINGS" not in make_plan(parse_options(flags), Hardware()).environment

@@ -1,4 +1,4 @@
-"""How `sgl-eagle serve` fails and how it stops."""
+"""What `sgl-eagle serve` prints as it starts, how it fails and how it stops."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import pytest
 
 from sgl_eagle.launch.preflight import free_port
 from support.servers import serve, sgl_eagle, survivors
+
+NOTICES = ("server_args={", "CPU device enabled", "Only CUDA")
 
 
 def refusal(*flags, status):
@@ -92,11 +94,15 @@ def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
         assert "Traceback" not in server.log
 
 
-def test_a_key_guards_a_server_and_sigterm_ends_it_cleanly(tmp_path, tiny_llama):
+def test_a_server_starts_quietly_needs_its_key_and_ends_cleanly_on_sigterm(tmp_path, tiny_llama):
     # On a busy machine, threads that wait for each other could outlast the time that SIGTERM gives.
-    flags = [tiny_llama[0], "--api-key=k", "--enable-metrics"]
+    flags = [tiny_llama[0], "--api-key=k", "--enable-metrics", "--num-continuous-decode-steps=2"]
     with serve(tmp_path, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
         assert "off, for want of a drafter" in server.log
+        # The start is quiet: it shows progress and warnings, and none of the routine notices.
+        assert "Load weight end" in server.log
+        assert "is deprecated and has no effect" in server.log
+        assert not any(notice in server.log for notice in NOTICES)
         routes = ("/server_info", "/v1/models", "/generate", "/flush_cache", "/metrics", "/ready")
         statuses = [server.http.get(server.url + route).status_code for route in routes]
         assert statuses == [401, 401, 401, 401, 200, 200]
@@ -117,13 +123,14 @@ def test_a_key_guards_a_server_and_sigterm_ends_it_cleanly(tmp_path, tiny_llama)
 @pytest.mark.parametrize(
     ("ending", "moment"),
     [
-        (signal.SIGKILL, "Running on the CPU"),
+        (signal.SIGKILL, "server_args={"),
         pytest.param(signal.SIGTERM, "Init parallel begin", marks=pytest.mark.full),
         pytest.param(signal.SIGKILL, "sgl-eagle is ready", marks=pytest.mark.full),
     ],
 )
 def test_no_process_outlives_the_command(tmp_path, tiny_llama, ending, moment):
-    with serve(tmp_path, tiny_llama[0], ready=moment, gpus=0) as server:
+    with serve(tmp_path, tiny_llama[0], "--log-level=debug", ready=moment, gpus=0) as server:
+        assert all(notice in server.log for notice in NOTICES)
         processes = server.processes()
         server.process.send_signal(ending)
         assert len(processes) >= 2

@@ -10,8 +10,8 @@ from sgl_eagle.common.masking import hide_in_addresses, hide_secrets
 from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import Options
 from sgl_eagle.launch.plan import QUIET_IMPORTS, make_plan
-from sgl_eagle.launch.prepare import resolve, try_flags
-from sgl_eagle.launch.server import tree_environment
+from sgl_eagle.launch.prepare import resolve
+from sgl_eagle.launch.server import tree_environment, try_flags
 
 
 def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command: list[str]) -> str:
@@ -37,8 +37,12 @@ def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command
 
 def dry_run(options: Options) -> int:
     hardware = hardware_for(options.hardware, dry_run=True)
-    launch = resolve(make_plan(options, hardware), hardware)
-    try_flags(launch.tree, launch.arguments, QUIET_IMPORTS | launch.environment)
+    plan = make_plan(options, hardware)
+    launch = resolve(plan, hardware)
+    # This machine need not have the GPUs that the plan is for.
+    try_flags(
+        launch.tree, launch.arguments, QUIET_IMPORTS | launch.environment, plan.hidden_notices
+    )
 
     whole = tree_environment(launch.tree, launch.environment)
     environment = {

@@ -9,7 +9,8 @@ from sgl_eagle.cli.dry_run import dry_run
 from sgl_eagle.common.console import say
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import Plan
-from sgl_eagle.launch.prepare import prepare, try_flags
+from sgl_eagle.launch.prepare import prepare
+from sgl_eagle.launch.server import try_flags
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 

@@ -97,6 +97,10 @@ class Options:
         return self.config_flags.followed_by(self.rest)
 
     @property
+    def debug(self) -> bool:
+        return (self.sglang_flags.get("--log-level") or "").lower() == "debug"
+
+    @property
     def half_precision(self) -> bool:
         return self.dtype in ("bfloat16", "float16", "half")
 

@@ -1,30 +1,79 @@
 """The server's output on its way to the user.
 
-One refusal during a start makes SGLang print a traceback from each process that hears of it. Those
-are held back until the server is ready, so that a failed start can end in one message.
+All of the server's processes write to one pipe, so it is filtered here and not with logging
+filters, which each spawned process would have to install before it imports SGLang.
 """
 
 import re
 import tempfile
+from collections.abc import Sequence
 from typing import TextIO
 
 _TRACEBACK = "Traceback (most recent call last):"
 _BETWEEN_TRACEBACKS = ("During handling of the above", "The above exception was the direct cause")
-# What SGLang says about a failure after the fact.
+# What SGLang logs as it shuts down after a failure.
 _AFTERMATH = re.compile(r"Received sigquit|kill_process_tree called|scheduler .* (died|is dead)")
+
+# The starts of lines that only --log-level debug shows. A line that is not listed always appears.
+ROUTINE_NOTICES = (
+    r"server_args=",
+    r"Fixing v5 tokenizer component mismatch ",
+    r"AdaptiveSpeculativeParams initialized: ",
+    r"Init Unified Radix Cache\. |Tree cache initialized: ",
+    r"INFO: +(Started server process|Waiting for application startup|Application startup complete)",
+    # Our own polling, until the server is ready.
+    r'INFO: +\S+ - "GET /ready HTTP/1\.1" 503 ',
+    # SGLang 0.5.23 takes our variables for old spellings of its own.
+    r".*: UserWarning: Environment variable SGL_EAGLE_\w+ is deprecated",
+)
+# These are about hardware that a CPU server does not use. On a GPU they matter, and appear.
+CPU_NOTICES = (
+    r".*: UserWarning: (Only CUDA|Triton is not supported)",
+    r"CPU device enabled, using torch native backend",  # It means that there is no AMX.
+    r"Cannot detect CUDA architecture",
+    r"Cuda graph is disabled because of using torch native attention backend",
+    r"Disable prefill CUDA graph because cuda_graph_config resolved ",
+    r"Non-overlap \(synchronous\) spec v2 is used ",
+    r"SPECULATIVE_MOE_\w+ is not initialized, using ",
+    r"Memory baseline taken\. |Memory pool end\. ",
+)
+
+
+class NoticeFilter:
+    """Picks out the lines that start with one of `notices`, after any time and rank in brackets."""
+
+    def __init__(self, notices: Sequence[str] = ()) -> None:
+        self._patterns = [re.compile(rf"(\[[^]]*\] )?({notice})") for notice in notices]
+        self._after_python_warning = False
+
+    def hides(self, line: str) -> bool:
+        # Python prints the line of source that raised a warning below it.
+        quotes_source = self._after_python_warning and line.startswith("  warnings.warn(")
+        listed = any(pattern.match(line) for pattern in self._patterns)
+        self._after_python_warning = listed and "UserWarning: " in line
+        return listed or quotes_source
 
 
 class StartupFilter:
-    def __init__(self, log: TextIO) -> None:
+    """Until the server is ready, drops the given notices and holds tracebacks back.
+
+    One refusal makes SGLang print a traceback from each process that hears of it. Holding them
+    lets a failed start end in one message.
+    """
+
+    def __init__(self, log: TextIO, notices: Sequence[str] = ()) -> None:
         self._log = log
+        self._notices = NoticeFilter(notices)
         self._held: list[str] = []
         self._causes: list[str] = []
         self._in_traceback = False
         self._chained = False
-        self._holding = True
+        self._starting = True
 
     def feed(self, line: str) -> None:
-        if self._holding and self._belongs_to_traceback(line):
+        if self._starting and self._notices.hides(line):
+            return
+        if self._starting and self._belongs_to_traceback(line):
             self._held.append(line)
         else:
             self._log.write(line)
@@ -46,7 +95,7 @@ class StartupFilter:
 
     def ready(self) -> None:
         """The server survived whatever was held. Say so in a line each, and hold no more."""
-        self._holding = False
+        self._starting = False
         for cause in self._causes:
             print(f"sgl-eagle: SGLang started in spite of: {cause}", file=self._log)
 

@@ -8,6 +8,7 @@ from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.common.models import Model
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
+from sgl_eagle.launch.output import CPU_NOTICES, ROUTINE_NOTICES
 
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
 # With no GPU, every process would warn of each GPU feature that it imports.
@@ -44,7 +45,15 @@ class Plan:
 
     @property
     def environment(self) -> dict[str, str]:
-        return _CPU_ENVIRONMENT | QUIET_IMPORTS if self.on_cpu else {}
+        if not self.on_cpu:
+            return {}
+        return _CPU_ENVIRONMENT | ({} if self.options.debug else QUIET_IMPORTS)
+
+    @property
+    def hidden_notices(self) -> tuple[str, ...]:
+        if self.options.debug:
+            return ()
+        return (*ROUTINE_NOTICES, *CPU_NOTICES) if self.on_cpu else ROUTINE_NOTICES
 
     def arguments(
         self,

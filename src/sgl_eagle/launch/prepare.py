@@ -1,7 +1,6 @@
 """The steps from options to a server that is ready to start. The quickest checks come first."""
 
 import os
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from sgl_eagle.checkpoint.builtin import builtin_drafter
 from sgl_eagle.checkpoint.loader import admit, served_folder
 from sgl_eagle.common.console import say
-from sgl_eagle.common.errors import ReportedError, UsageError
+from sgl_eagle.common.errors import UsageError
 from sgl_eagle.common.models import Model, has_weights
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.health import local_url
@@ -19,7 +18,7 @@ from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
 from sgl_eagle.launch.plan import Plan, describe_speculation, make_plan, target_model
 from sgl_eagle.launch.preflight import check_memory, check_port, launch_warnings
 from sgl_eagle.launch.profiles import LaunchProfile, select_profile
-from sgl_eagle.launch.server import Server, entry_command, tree_environment
+from sgl_eagle.launch.server import Server, try_flags
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 
@@ -57,14 +56,6 @@ class _Remarks:
             self.all.append((topic, sentence))
             if self._printed:
                 say(f"{topic + ':':<12} {sentence}")
-
-
-def try_flags(tree: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Run SGLang's argument parser alone. It prints its own errors and help."""
-    command = entry_command("parse", arguments)
-    status = subprocess.run(command, env=tree_environment(tree, environment)).returncode
-    if status != 0:
-        raise ReportedError(status)
 
 
 def _named_drafter(plan: Plan) -> Model | None:
@@ -138,7 +129,7 @@ def resolve(
     remarks.add("SGLang", f"{source.version}, patched")
     if (model_missing or drafter_missing) and not options.dry_run:
         # A download can take hours, so a mistyped flag must not wait for it.
-        try_flags(tree, plan.arguments(plan.model, None), plan.environment)
+        try_flags(tree, plan.arguments(plan.model, None), plan.environment, plan.hidden_notices)
 
     model, drafter = _fetch(plan, remarks)
     if drafter.algorithm != plan.algorithm:
@@ -182,7 +173,7 @@ def make_server(
     launch = resolve(plan, hardware, port, placement)
     environment = {**launch.environment, **(environment or {})}
     url = local_url(options, port)
-    return Server(launch.tree, launch.arguments, environment, url)
+    return Server(launch.tree, launch.arguments, environment, url, plan.hidden_notices)
 
 
 def prepare(options: Options, environment: Mapping[str, str] | None = None) -> tuple[Plan, Server]:

@@ -1,6 +1,7 @@
 """A running server: patched SGLang in a process group of its own, which ends as a whole."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -15,7 +16,7 @@ import psutil
 
 from sgl_eagle.common.errors import ReportedError, SglEagleError, UsageError
 from sgl_eagle.launch.health import http_status
-from sgl_eagle.launch.output import StartupFilter
+from sgl_eagle.launch.output import NoticeFilter, StartupFilter
 from sgl_eagle.patching.tree import in_use
 
 
@@ -33,6 +34,21 @@ def tree_environment(tree: Path, extra: Mapping[str, str]) -> dict[str, str]:
     return {**extra, **os.environ, **fixed}
 
 
+def try_flags(
+    tree: Path,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    hidden_notices: Sequence[str] = (),
+) -> None:
+    """Run SGLang's argument parser alone, and pass on its errors and its help."""
+    command, variables = entry_command("parse", arguments), tree_environment(tree, environment)
+    result = subprocess.run(command, env=variables, stderr=subprocess.PIPE, errors="replace")
+    lines = result.stderr.splitlines(keepends=True)
+    sys.stderr.writelines(itertools.filterfalse(NoticeFilter(hidden_notices).hides, lines))
+    if result.returncode != 0:
+        raise ReportedError(result.returncode)
+
+
 def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "it was killed. If its log names no cause, the machine may have run out of memory"
@@ -45,10 +61,16 @@ class Server:
     """A context manager. Entering starts the server; leaving kills what is left of it."""
 
     def __init__(
-        self, tree: Path, arguments: Sequence[str], environment: Mapping[str, str], url: str
+        self,
+        tree: Path,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        url: str,
+        hidden_notices: Sequence[str] = (),
     ) -> None:
         self.url = url
         self.log: TextIO = sys.stderr
+        self._hidden_notices = hidden_notices
         self._tree = tree
         self._arguments = arguments
         self._environment = tree_environment(tree, environment)
@@ -67,7 +89,7 @@ class Server:
                     start_new_session=True,
                 )
             )
-            self._output = StartupFilter(self.log)
+            self._output = StartupFilter(self.log, self._hidden_notices)
             self._relay = threading.Thread(target=self._relay_output, daemon=True)
             stack.callback(self._kill)
             self._relay.start()

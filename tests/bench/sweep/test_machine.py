@@ -1,15 +1,20 @@
 """What a sweep records of the software, so that it never resumes with other code."""
 
+import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import sgl_eagle
+from sgl_eagle.bench.sweep import machine
 
-PRINT = "from sgl_eagle.bench.sweep.machine import _server_code; print(_server_code())"
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    source, junk = Path(sgl_eagle.__file__).parent, shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(source, tmp_path_factory.mktemp("code") / "sgl_eagle", ignore=junk)
 
 
 @pytest.mark.parametrize(
@@ -22,11 +27,17 @@ PRINT = "from sgl_eagle.bench.sweep.machine import _server_code; print(_server_c
         ("bench/report/plots.py", False),
     ],
 )
-def test_the_digest_follows_what_the_server_runs(tmp_path, file, matters):
-    copy = tmp_path / "sgl_eagle"
-    shutil.copytree(Path(sgl_eagle.__file__).parent, copy)
-    command = [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {PRINT}"]
-    before = subprocess.check_output(command)
-    with (copy / file).open("ab") as changed:
+def test_the_digest_follows_what_the_server_runs(copy, monkeypatch, file, matters):
+    def in_the_copy(name):
+        return SimpleNamespace(__path__=[copy / name.removeprefix("sgl_eagle.")])
+
+    monkeypatch.setattr(machine, "import_module", in_the_copy)
+    before = machine._server_code()
+    with (copy / file).open("r+b") as changed:
+        changed.seek(0, os.SEEK_END)
         changed.write(b"\n")
-    assert (subprocess.check_output(command) != before) == matters
+    assert (machine._server_code() != before) == matters
+
+
+def test_every_package_of_the_digest_exists():
+    assert len(machine._server_code()) == 12
