@@ -1,6 +1,6 @@
 """Is this machine fit to serve? It is looked at and left as it is."""
 
-from sgl_eagle.doctor.findings import Diagnosis
+from sgl_eagle.doctor.diagnosis import Diagnosis
 from sgl_eagle.doctor.gpus import judge_gpus
 from sgl_eagle.doctor.patches import judge_patches
 from sgl_eagle.doctor.software import judge_software, survey_software

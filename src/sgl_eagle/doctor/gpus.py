@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sgl_eagle.doctor.findings import Diagnosis
+from sgl_eagle.doctor.diagnosis import Diagnosis
 from sgl_eagle.doctor.software import INSTALL_CUDA, Software
 from sgl_eagle.launch.hardware import Hardware, Link
 from sgl_eagle.launch.nodes import node_name

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from sgl_eagle.common.errors import SglEagleError, UsageError
-from sgl_eagle.doctor.findings import Diagnosis
+from sgl_eagle.doctor.diagnosis import Diagnosis
 from sgl_eagle.patching import manifest, releases
 from sgl_eagle.patching.series import load_series, select
 from sgl_eagle.patching.source import SglangSource, find_source, needs_download

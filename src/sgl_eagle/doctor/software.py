@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from sgl_eagle.doctor.findings import Diagnosis
+from sgl_eagle.doctor.diagnosis import Diagnosis
 from sgl_eagle.launch.hardware import Hardware
 
 INSTALL_CUDA = 'pip install ".[cuda]" in the checkout'

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from sgl_eagle.common.cache import cache_dir
-from sgl_eagle.doctor.findings import Diagnosis
+from sgl_eagle.doctor.diagnosis import Diagnosis
 from sgl_eagle.launch.hardware import GB, Hardware
 
 
