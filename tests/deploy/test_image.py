@@ -67,10 +67,10 @@ def root():
 def unprivileged():
     """How a command starts to run as the image's user, and a Python that this user can run."""
     drop = ["setpriv", "--reuid=10001", "--regid=0", "--clear-groups"] * (os.geteuid() == 0)
-    trial = f"import os; os.listdir({str(Path(yaml.__file__).parent)!r})"
+    probe = f"import os; os.listdir({str(Path(yaml.__file__).parent)!r})"
     for python in (Path(sys.executable).resolve(), f"/usr/bin/python3.{sys.version_info[1]}"):
         # By way of a shell: setpriv itself may still open what the user may not.
-        command = [*drop, "sh", "-c", '"$0" -c "$1"', python, trial]
+        command = [*drop, "sh", "-c", '"$0" -c "$1"', python, probe]
         if subprocess.run(command, capture_output=True).returncode == 0:
             return drop, python
     return pytest.skip("only root can read this Python or its packages")

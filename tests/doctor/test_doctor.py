@@ -7,10 +7,10 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from sgl_eagle.cli.main import main
-from sgl_eagle.doctor.gpus import judge_gpus
-from sgl_eagle.doctor.patches import judge_patches
-from sgl_eagle.doctor.software import Software, judge_software, run_trial
-from sgl_eagle.doctor.storage import judge_folder, judge_shared_memory
+from sgl_eagle.doctor.gpus import diagnose_gpus
+from sgl_eagle.doctor.patches import diagnose_patches
+from sgl_eagle.doctor.software import Software, cuda_smoke_test, diagnose_software
+from sgl_eagle.doctor.storage import diagnose_folder, diagnose_shared_memory
 from sgl_eagle.launch.hardware import Gpu, Hardware, Link
 from sgl_eagle.launch.nodes import named_node
 from sgl_eagle.patching.source import find_source
@@ -23,7 +23,7 @@ SOFTWARE = Software(VERSIONS, PINS, torch_cuda=(13, 0), nvcc="nvcc")
 
 
 def problems(hardware, software):
-    findings = [*judge_gpus(hardware, software), *judge_software(hardware, software)]
+    findings = [*diagnose_gpus(hardware, software), *diagnose_software(hardware, software)]
     assert all(bool(finding.fix) == (finding.status != "ok") for finding in findings)
     return [finding for finding in findings if finding.status != "ok"]
 
@@ -37,9 +37,9 @@ def test_this_machine(capsys, monkeypatch):
     assert found["patches"].endswith(f"applied in {tree}")
 
 
-def test_a_sound_node_has_no_problem():
+def test_a_healthy_node_has_no_problem():
     assert problems(NODE, SOFTWARE) == []
-    assert "--hardware b200x8" in next(judge_gpus(NODE, SOFTWARE)).found
+    assert "--hardware b200x8" in next(diagnose_gpus(NODE, SOFTWARE)).found
     # With cuda-compat, an older driver does.
     assert problems(replace(NODE, driver_cuda=(12, 8)), SOFTWARE) == []
 
@@ -48,8 +48,8 @@ def test_a_sound_node_has_no_problem():
     ("hardware", "software", "status", "fix"),
     [
         ({"cuda_packages": False}, {}, "fail", '".[cuda]"'),
-        ({"driver_cuda": (12, 8)}, {"trial_error": "too old"}, "fail", "driver to 580 or newer"),
-        ({}, {"trial_error": "Error 802: system not yet initialized"}, "fail", "fabricmanager"),
+        ({"driver_cuda": (12, 8)}, {"cuda_error": "too old"}, "fail", "driver to 580 or newer"),
+        ({}, {"cuda_error": "Error 802: system not yet initialized"}, "fail", "fabricmanager"),
         ({}, {"torch_cuda": None}, "fail", '".[cuda]"'),
         ({}, {"torch_cuda": (12, 6)}, "fail", "12.8 or newer"),
         ({"gpus": (Gpu("V100", 2**34, 70),)}, {}, "fail", "sm_75"),
@@ -69,23 +69,23 @@ def test_each_problem_comes_with_its_fix(hardware, software, status, fix):
 
 
 @pytest.mark.full
-def test_the_trial_gives_torchs_own_error(monkeypatch):
+def test_the_smoke_test_gives_torchs_own_error(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "Error: " in run_trial()
+    assert "Error: " in cuda_smoke_test()
 
 
 def test_storage(tmp_path):
-    statuses = [judge_shared_memory(64 * 2**20, gpus).status for gpus in (0, 1, 8)]
+    statuses = [diagnose_shared_memory(64 * 2**20, gpus).status for gpus in (0, 1, 8)]
     assert statuses == ["ok", "warn", "fail"]
-    assert judge_folder("cache", tmp_path / "new/er", 1, "", "VAR").status == "ok"
-    assert "set VAR" in judge_folder("cache", tmp_path, 10**18, "", "VAR").fix
+    assert diagnose_folder("cache", tmp_path / "new/er", 1, "", "VAR").status == "ok"
+    assert "set VAR" in diagnose_folder("cache", tmp_path, 10**18, "", "VAR").fix
     (tmp_path / "file").touch()
-    assert "cannot be written" in judge_folder("cache", tmp_path / "file/x", 1, "", "VAR").found
+    assert "cannot be written" in diagnose_folder("cache", tmp_path / "file/x", 1, "", "VAR").found
 
 
 def test_an_empty_cache_stays_empty(tmp_path, monkeypatch):
     monkeypatch.setenv("SGL_EAGLE_CACHE", str(tmp_path))
-    assert "not here yet" in next(judge_patches("1.0.1")).found
+    assert "not here yet" in next(diagnose_patches("1.0.1")).found
     assert list(tmp_path.iterdir()) == []
 
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from sgl_eagle.doctor import examine
+from sgl_eagle.doctor import diagnose
 
 
 def run(argv: Sequence[str]) -> int:
@@ -16,7 +16,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--sglang", metavar="VERSION|WHEEL|DIR", help="the SGLang to patch")
     parser.add_argument("--json", action="store_true", help="report as JSON")
     arguments = parser.parse_args(argv)
-    findings = examine(arguments.sglang)
+    findings = diagnose(arguments.sglang)
     failed = [finding.topic for finding in findings if finding.status == "fail"]
     if arguments.json:
         print(json.dumps({"ok": not failed, "findings": [*map(asdict, findings)]}, indent=2))

@@ -1,19 +1,19 @@
-"""Is this machine fit to serve? It is looked at and left as it is."""
+"""Is this machine fit to serve? The checks download, build and change nothing."""
 
 from sgl_eagle.doctor.diagnosis import Diagnosis
-from sgl_eagle.doctor.gpus import judge_gpus
-from sgl_eagle.doctor.patches import judge_patches
-from sgl_eagle.doctor.software import judge_software, survey_software
-from sgl_eagle.doctor.storage import judge_storage
+from sgl_eagle.doctor.gpus import diagnose_gpus
+from sgl_eagle.doctor.patches import diagnose_patches
+from sgl_eagle.doctor.software import detect_software, diagnose_software
+from sgl_eagle.doctor.storage import diagnose_storage
 from sgl_eagle.launch.hardware import detect_hardware
 
 
-def examine(sglang: str | None = None) -> list[Diagnosis]:
+def diagnose(sglang: str | None = None) -> list[Diagnosis]:
     hardware = detect_hardware()
-    software = survey_software(hardware)
+    software = detect_software(hardware)
     return [
-        *judge_gpus(hardware, software),
-        *judge_software(hardware, software),
-        *judge_patches(sglang),
-        *judge_storage(hardware),
+        *diagnose_gpus(hardware, software),
+        *diagnose_software(hardware, software),
+        *diagnose_patches(sglang),
+        *diagnose_storage(hardware),
     ]

@@ -1,4 +1,4 @@
-"""Judge the GPUs, their driver and the links between them. Pure."""
+"""Diagnose the GPUs, their driver and the links between them. Pure."""
 
 from collections.abc import Iterator
 
@@ -8,8 +8,8 @@ from sgl_eagle.launch.hardware import Hardware, Link
 from sgl_eagle.launch.nodes import node_name
 
 GIB = 2**30
-# The first driver branch of each CUDA major version, within which any minor version runs.
-_DRIVERS = {12: 525, 13: 580}
+# The oldest driver branch for each CUDA major version. It runs every minor version too.
+_MIN_DRIVER = {12: 525, 13: 580}
 
 
 def _devices(hardware: Hardware) -> Iterator[Diagnosis]:
@@ -42,16 +42,18 @@ def _driver(hardware: Hardware, software: Software) -> Diagnosis:
     if built < (12, 8) and any(gpu.sm >= 100 for gpu in hardware.gpus):
         fix = f"Blackwell needs CUDA 12.8 or newer: {INSTALL_CUDA}."
         return Diagnosis("driver", found, "fail", fix)
-    # The trial has the last word: a data-centre GPU can run a newer CUDA through cuda-compat.
-    if software.trial_error is None:
+    # The smoke test decides, not the versions: cuda-compat lets an older driver run a newer CUDA.
+    if software.cuda_error is None:
         return Diagnosis("driver", f"{found}, and ran a kernel on each GPU")
     fix = "Check that nvidia-smi works, and that the GPUs are free and in the default compute mode."
     if runs[0] < built[0]:
-        branch = f"{_DRIVERS[built[0]]} or newer" if built[0] in _DRIVERS else "a newer branch"
+        branch = (
+            f"{_MIN_DRIVER[built[0]]} or newer" if built[0] in _MIN_DRIVER else "a newer branch"
+        )
         fix = f"Upgrade NVIDIA's driver to {branch}."
-    elif "802" in software.trial_error:  # "System not yet initialized."
+    elif "802" in software.cuda_error:  # CUDA's error 802 is "system not yet initialized".
         fix = "Start the service nvidia-fabricmanager, in the driver's version."
-    return Diagnosis("driver", f"{found}, and could not run: {software.trial_error}", "fail", fix)
+    return Diagnosis("driver", f"{found}, and could not run: {software.cuda_error}", "fail", fix)
 
 
 def _interconnect(link: Link) -> Diagnosis:
@@ -67,7 +69,7 @@ def _interconnect(link: Link) -> Diagnosis:
     return Diagnosis("interconnect", f"{link}{advice}")
 
 
-def judge_gpus(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
+def diagnose_gpus(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
     if hardware.fault:
         found, _, fix = hardware.fault.partition(". ")
         yield Diagnosis("GPUs", f"{found}, so `serve` would use the CPU", "fail", fix)

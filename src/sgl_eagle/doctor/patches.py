@@ -23,7 +23,7 @@ def _state(source: SglangSource) -> Diagnosis:
     if os.path.lexists(places[-1]):
         found = f"{places[-1]} is damaged: {manifest.find_damage(places[-1])}"
         return Diagnosis("patches", found, "warn", _APPLY)
-    from sgl_eagle.patching.apply import try_series  # Brings in libcst, which is slow.
+    from sgl_eagle.patching.apply import try_series  # This imports libcst, which is slow.
 
     if misfits := try_series(source, series).misfits:
         fix = f"`sgl-eagle patch check` lists them. {_PINNED}"
@@ -31,7 +31,7 @@ def _state(source: SglangSource) -> Diagnosis:
     return Diagnosis("patches", f"all {len(series)} fit. The first `serve` applies them")
 
 
-def judge_patches(spec: str | None) -> Iterator[Diagnosis]:
+def diagnose_patches(spec: str | None) -> Iterator[Diagnosis]:
     try:
         if needs_download(spec):
             yield Diagnosis("SGLang", "not here yet. The first `serve` fetches its wheel with pip")

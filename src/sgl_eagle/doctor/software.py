@@ -27,8 +27,8 @@ _LABELS = {
     "sglang-kernel": "sglang-kernel",
 }
 _CUDA_ONLY = ("flashinfer-python", "sglang-kernel")
-_TRIAL_SECONDS = 180
-_TRIAL = """
+_SMOKE_TEST_SECONDS = 180
+_SMOKE_TEST = """
 import torch
 torch.cuda.init()
 for index in range(torch.cuda.device_count()):
@@ -44,11 +44,12 @@ class Software:
     # The CUDA that torch was built for.
     torch_cuda: tuple[int, int] | None = None
     nvcc: str | None = None
-    # Why a kernel could not run on each GPU.
-    trial_error: str | None = None
+    # The error of the smoke test, if it failed.
+    cuda_error: str | None = None
 
 
 def _torch_cuda() -> tuple[int, int] | None:
+    """Read from torch's version.py, as importing torch takes seconds."""
     spec = find_spec("torch")
     file = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
     text = file.read_text() if file and file.is_file() else ""
@@ -63,18 +64,20 @@ def _nvcc() -> str | None:
     return shutil.which("nvcc", path=os.pathsep.join([*folders, *os.get_exec_path()]))
 
 
-def run_trial() -> str | None:
-    """In a process of its own, as a broken driver can crash or hang its caller."""
-    command = [sys.executable, "-P", "-c", _TRIAL]
+def cuda_smoke_test() -> str | None:
+    """Run a kernel on each GPU, in a subprocess, as a broken driver can crash or hang it."""
+    command = [sys.executable, "-P", "-c", _SMOKE_TEST]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=_SMOKE_TEST_SECONDS
+        )
     except subprocess.TimeoutExpired:
-        return f"no answer in {_TRIAL_SECONDS} s"
+        return f"no answer in {_SMOKE_TEST_SECONDS} s"
     errors = re.findall(r"^[\w.]*Error: .+", result.stderr, re.MULTILINE)
     return (errors or [f"exit status {result.returncode}"])[-1] if result.returncode else None
 
 
-def survey_software(hardware: Hardware) -> Software:
+def detect_software(hardware: Hardware) -> Software:
     installed = {
         name: found
         for name in (*_LABELS, "sgl-eagle", "sglang")
@@ -92,7 +95,7 @@ def survey_software(hardware: Hardware) -> Software:
         required=required,
         torch_cuda=torch_cuda,
         nvcc=_nvcc(),
-        trial_error=run_trial() if hardware.gpus and torch_cuda else None,
+        cuda_error=cuda_smoke_test() if hardware.gpus and torch_cuda else None,
     )
 
 
@@ -108,7 +111,7 @@ def _package(name: str, hardware: Hardware, software: Software) -> Diagnosis:
     return Diagnosis(label, version)
 
 
-def judge_software(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
+def diagnose_software(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
     yield Diagnosis("Python", f"{platform.python_version()}, {sys.executable}")
     if hardware.gpus and not hardware.cuda_packages:
         yield Diagnosis(

@@ -12,8 +12,8 @@ from sgl_eagle.doctor.diagnosis import Diagnosis
 from sgl_eagle.launch.hardware import GB, Hardware
 
 
-def judge_folder(topic: str, folder: Path, needed: float, why: str, variable: str) -> Diagnosis:
-    """A warning at worst: the folder may hold all that is needed already."""
+def diagnose_folder(topic: str, folder: Path, needed: float, why: str, variable: str) -> Diagnosis:
+    """A full or read-only folder only warns, as it may already hold all that is needed."""
     # os.path, as Path.exists raises for a folder that we may not enter.
     nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))  # noqa: PTH110
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -26,8 +26,8 @@ def judge_folder(topic: str, folder: Path, needed: float, why: str, variable: st
     return Diagnosis(topic, found)
 
 
-def judge_shared_memory(free: int, gpus: int) -> Diagnosis:
-    """Ranks exchange batches through it, and NCCL uses it between GPUs that are not peers."""
+def diagnose_shared_memory(free: int, gpus: int) -> Diagnosis:
+    """Ranks exchange batches through /dev/shm, and NCCL uses it for GPUs without peer access."""
     found = f"{free / GB:.2f} GB free in /dev/shm"
     if gpus and free < GB:
         fix = "In Docker, pass --shm-size 32g. Elsewhere: mount -o remount,size=32G /dev/shm"
@@ -35,7 +35,7 @@ def judge_shared_memory(free: int, gpus: int) -> Diagnosis:
     return Diagnosis("shared memory", found)
 
 
-def judge_storage(hardware: Hardware) -> Iterator[Diagnosis]:
+def diagnose_storage(hardware: Hardware) -> Iterator[Diagnosis]:
     found = f"{hardware.free_memory / GB:.1f} GB available, {len(os.sched_getaffinity(0))} cores"
     if hardware.free_memory < 5 * GB:
         yield Diagnosis("memory", found, "warn", "Free some: the smallest server takes about 5 GB.")
@@ -43,9 +43,9 @@ def judge_storage(hardware: Hardware) -> Iterator[Diagnosis]:
         yield Diagnosis("memory", found)
     shared = Path("/dev/shm")
     free = shutil.disk_usage(shared).free if shared.is_dir() else 0
-    yield judge_shared_memory(free, len(hardware.gpus))
-    yield judge_folder("cache", cache_dir(), 0.3 * GB, "patching takes 0.3", "SGL_EAGLE_CACHE")
+    yield diagnose_shared_memory(free, len(hardware.gpus))
+    yield diagnose_folder("cache", cache_dir(), 0.3 * GB, "patching takes 0.3", "SGL_EAGLE_CACHE")
     large = len(hardware.gpus) >= 8
     needed, why = (600, "Kimi-K2.5 takes 600") if large else (1, "a small model takes up to 1")
     models = Path(constants.HF_HUB_CACHE).absolute()
-    yield judge_folder("downloads", models, needed * GB, why, "HF_HOME")
+    yield diagnose_folder("downloads", models, needed * GB, why, "HF_HOME")

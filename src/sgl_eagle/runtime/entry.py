@@ -1,7 +1,7 @@
-"""The server's first process: SGLang's launcher, with short usage errors and a tie to its parent.
+"""The server's first process: SGLang's launcher, which ends when `sgl-eagle` does.
 
 Run as `python -m sgl_eagle.runtime.entry MODE FLAGS...` with the patched tree on the path. MODE is
-`serve`, or `parse` to try the flags and stop.
+`serve`, or `parse` to try the flags and stop. A usage error is cut to one line.
 """
 
 import argparse
