@@ -23,9 +23,9 @@ PATCH = Patch(
             """,
         ),
         # No rank is bound to a NUMA node, so memory is not split by them, and lscpu is not needed.
-        *ReplaceExpression(
+        ReplaceExpression(
             file="srt/utils/device.py", anchor="len(get_cpu_ids_by_node())", code="1", count=2
-        ).before("1", file="srt/utils/common.py"),
+        ),
         ReplaceExpression(
             file="srt/distributed/parallel_state.py",
             scope="GroupCoordinator.__init__",

@@ -10,12 +10,12 @@ PATCH = Patch(
     versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
-        *InsertAfter(
+        InsertAfter(
             file="srt/managers/req.py",
             scope="Req.__init__",
             anchor="self.return_hidden_states = return_hidden_states",
             code="self.hidden_state_chunks = []",
-        ).before("1", file="srt/managers/schedule_batch.py"),
+        ),
         InsertAfter(
             file="srt/model_executor/model_runner_components/spec_aux_hidden_state.py",
             scope="_resolve_capture_only_aux_hidden_state",
@@ -27,14 +27,14 @@ PATCH = Patch(
             """,
         ),
         # A cached prefix has no hidden states.
-        *Prepend(
+        Prepend(
             file="srt/managers/req.py",
             scope="Req._compute_max_prefix_len",
             code="""
                 if self.return_hidden_states is True and not self.hidden_states:
                     return 0
             """,
-        ).before("1", file="srt/managers/schedule_batch.py"),
+        ),
         InsertAfter(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="hidden_state_offset += extend_input_len",

@@ -13,12 +13,12 @@ PATCH = Patch(
     versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
-        *InsertAfter(
+        InsertAfter(
             file="srt/managers/req.py",
             scope="Req.__init__",
             anchor="self.spec_verify_ct = 0",
             code="self.spec_num_proposed_drafts = 0",
-        ).before("1", file="srt/managers/schedule_batch.py"),
+        ),
         *InsertAfter(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="_record_spec_verify(...)",

@@ -18,7 +18,7 @@ PATCH = Patch(
             )
             for handler in ("serving_chat", "serving_responses")
         ),
-        *InsertAfter(
+        InsertAfter(
             file="srt/managers/req.py",
             scope="Req.__init__",
             anchor="self.reasoning_tokens = 0",
@@ -26,7 +26,7 @@ PATCH = Patch(
                 self.reasoning_read = 0
                 self.reasoning_opening = ""
             """,
-        ).before("1", file="srt/managers/schedule_batch.py"),
+        ),
         Prepend(
             file=RESULTS,
             code="from sgl_eagle.runtime.reasoning.scheduling import count_reasoning, opening_tag",

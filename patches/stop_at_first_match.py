@@ -7,7 +7,7 @@ PATCH = Patch(
     versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
-        *InsertBefore(
+        InsertBefore(
             file="srt/managers/req.py",
             scope="Req.update_finish_state",
             anchor="if self._check_str_based_finish(new_accepted_len): ...",
@@ -19,7 +19,7 @@ PATCH = Patch(
 
                     return finish_token_by_token(self, new_accepted_len)
             """,
-        ).before("1", file="srt/managers/schedule_batch.py"),
+        ),
         # 0.5.23 counts the rest of the run as reasoning.
         ReplaceExpression(
             versions="<1",

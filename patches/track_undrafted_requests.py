@@ -12,14 +12,12 @@ PATCH = Patch(
     versions=">=0.5.23,<=1.0.1",
     upstream="specific to sgl-eagle",
     edits=(
-        *InsertAfter(
+        InsertAfter(
             file="srt/managers/req.py",
             scope="Req.__init__",
             anchor="self.spec_verify_ct = 0",
             code=RESET,
-        ).before("1", file="srt/managers/schedule_batch.py"),
-        *Prepend(file="srt/managers/req.py", scope="Req.reset_for_retract", code=RESET).before(
-            "1", file="srt/managers/schedule_batch.py"
         ),
+        Prepend(file="srt/managers/req.py", scope="Req.reset_for_retract", code=RESET),
     ),
 )

@@ -50,6 +50,14 @@ def test_each_version_gets_one_form_of_an_edit(patch_of, make_folder, version, a
 
 
 @pytest.mark.parametrize(
+    ("version", "file"), [("0.5.23", "schedule_batch"), ("1.0rc1", "req"), ("1.0.1", "req")]
+)
+def test_an_edit_follows_its_file_to_an_older_release(patch_of, version, file):
+    (edit,) = patch_of(Append(file="srt/managers/req.py", code="a()")).edits_for(version)
+    assert edit.file == f"srt/managers/{file}.py"
+
+
+@pytest.mark.parametrize(
     ("version", "nearest"), [("0.5.24", "0.5.23"), ("1.0.0", "1.0.1"), ("2.0rc1", "1.0.1")]
 )
 def test_a_port_starts_from_the_nearest_release(version, nearest):

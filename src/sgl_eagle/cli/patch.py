@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from sgl_eagle.common.console import say
 from sgl_eagle.patching import releases, tree
-from sgl_eagle.patching.series import Series, load_series, select
+from sgl_eagle.patching.series import Patch, Series, load_series, select
 from sgl_eagle.patching.source import SglangSource, find_source
 
 
@@ -53,7 +53,7 @@ def _list(args: argparse.Namespace) -> int:
             "purpose": patch.purpose,
             "versions": patch.versions,
             "upstream": patch.upstream,
-            "files": sorted({e.file for e in patch.edits if not version or e.is_for(version)}),
+            "files": _files(patch, version),
         }
         for name, patch in series.items()
     ]
@@ -129,6 +129,17 @@ def _clean(args: argparse.Namespace) -> int:
 
 
 ACTIONS = {"list": _list, "check": _check, "diff": _diff, "apply": _apply, "clean": _clean}
+
+
+def _files(patch: Patch, version: str | None) -> list[str]:
+    """The files that `patch` edits in `version`, or with no version in any release."""
+    if version:
+        edits = patch.edits_for(version)
+    else:
+        edits = list(patch.edits)
+        for release in filter(patch.is_for, releases.PINS):
+            edits += patch.edits_for(release)
+    return sorted({edit.file for edit in edits})
 
 
 def _to_try(series: Series, source: SglangSource) -> Series:

@@ -58,9 +58,8 @@ def try_series(source: SglangSource, series: Series) -> Outcome:
     """
     by_file: dict[str, list[tuple[str, Edit]]] = {}
     for name, patch in series.items():
-        for edit in patch.edits:
-            if edit.is_for(source.version):
-                by_file.setdefault(edit.file, []).append((name, edit))
+        for edit in patch.edits_for(source.version):
+            by_file.setdefault(edit.file, []).append((name, edit))
     outcome = Outcome()
     with warnings.catch_warnings():
         # Parsing warns of upstream's invalid escapes, which are not the user's to fix.

@@ -60,6 +60,24 @@ PINS = {
     },
 }
 
+# Patches name a file by its place in the newest release. For each version that moved files, this
+# gives the place that their code had before it.
+MOVED_FILES = {
+    "1": {
+        "srt/managers/req.py": "srt/managers/schedule_batch.py",
+        "srt/utils/device.py": "srt/utils/common.py",
+    },
+}
+
+
+def file_in(version: str, file: str) -> str:
+    """Where SGLang `version` keeps the code that the newest release has in `file`."""
+    release = Version(Version(version).base_version)  # 1.0rc1 already has 1.0's layout.
+    for moved_in in sorted(MOVED_FILES, key=Version, reverse=True):
+        if release < Version(moved_in):
+            file = MOVED_FILES[moved_in].get(file, file)
+    return file
+
 
 def is_supported(version: str) -> bool:
     """Whether `version` is a supported release, or a local build of one such as 1.0.1+cu130."""

@@ -3,13 +3,14 @@
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 
 from packaging.specifiers import SpecifierSet
 
 from sgl_eagle.patching.edits import Edit
 from sgl_eagle.patching.errors import SeriesError
+from sgl_eagle.patching.releases import file_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,11 @@ class Patch:
 
     def is_for(self, version: str) -> bool:
         return SpecifierSet(self.versions).contains(version, prereleases=True)
+
+    def edits_for(self, version: str) -> list[Edit]:
+        """The edits that apply to `version`, each naming its file as that version does."""
+        edits = (edit for edit in self.edits if edit.is_for(version))
+        return [replace(edit, file=file_in(version, edit.file)) for edit in edits]
 
 
 # Patches by name, in the order in which they apply.

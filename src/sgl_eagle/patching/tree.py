@@ -75,7 +75,7 @@ def clean() -> tuple[list[Path], list[Path]]:
 
 
 def _key(source: SglangSource, series: Series) -> str:
-    edits = [(name, patch.edits) for name, patch in series.items()]
+    edits = [(name, patch.edits_for(source.version)) for name, patch in series.items()]
     parts = (_FORMAT, sysconfig.get_config_var("SOABI"), source.digest(), edits)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
