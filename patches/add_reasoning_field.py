@@ -1,6 +1,6 @@
 """vLLM calls the field `reasoning`. A client written for it reads nothing from SGLang, silently."""
 
-from sgl_eagle.patching import AddArgument, Append, InsertAfter, Patch, ReplaceExpression
+from sgl_eagle.patching import AddArgument, Append, InsertAfter, Patch, Prepend, ReplaceExpression
 
 PROTOCOL = "srt/entrypoints/openai/protocol.py"
 EVENTS = "srt/entrypoints/openai/sse_utils.py"
@@ -10,19 +10,17 @@ PATCH = Patch(
     versions=">=0.5.23,<=1.0.1",
     upstream="not submitted",
     edits=(
+        Prepend(file=PROTOCOL, code="from sgl_eagle.runtime.reasoning import alias"),
         *(
             InsertAfter(
                 file=PROTOCOL,
                 scope=f"{message}._serialize",
                 anchor="data = handler(self)",
-                code="""
-                    if "reasoning_content" in data:
-                        data["reasoning"] = data["reasoning_content"]
-                """,
+                code="alias.add_reasoning_alias(data)",
             )
             for message in ("ChatMessage", "DeltaMessage")
         ),
-        # Most streamed events bypass those models.
+        # Most streamed events are msgspec structs, which bypass the pydantic serializers.
         Append(
             file=EVENTS,
             scope="StreamDelta",
@@ -44,8 +42,7 @@ PATCH = Patch(
                 reasoning: Any = Field(default=None, exclude=True)
 
                 def model_post_init(self, _context):
-                    if self.role == "assistant" and isinstance(self.reasoning, str):
-                        self.reasoning_content = self.reasoning_content or self.reasoning
+                    alias.read_reasoning_alias(self)
             """,
         ),
     ),

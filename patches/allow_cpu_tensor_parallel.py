@@ -16,10 +16,9 @@ PATCH = Patch(
             file="srt/distributed/bootstrap.py",
             anchor="_init_cpu_threads_env(...)",
             code="""
-                from sgl_eagle.runtime.cpu.ranks import keep_rendezvous_private, share_cores
+                from sgl_eagle.runtime.cpu.ranks import init_rank
 
-                share_cores()
-                keep_rendezvous_private(dist_init_method)
+                init_rank(dist_init_method)
             """,
         ),
         # No rank is bound to a NUMA node, so memory is not split by them, and lscpu is not needed.

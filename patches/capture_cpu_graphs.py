@@ -54,17 +54,14 @@ PATCH = Patch(
             anchor="forward_batch.forward_mode.is_cpu_graph",
             code="forward_batch.forward_mode.is_cuda_graph",
         ),
-        # Two full collections for each runner would take longer than the captures do.
-        Prepend(
+        InsertAfter(
             file="srt/model_executor/runner/base_cuda_graph_runner.py",
-            scope="freeze_gc",
+            anchor="def freeze_gc(...): ...",
             code="""
                 from sglang.srt.utils import is_cpu
 
                 if is_cpu():
-                    gc.freeze()
-                    yield
-                    return
+                    from sgl_eagle.runtime.cpu.memory import freeze_gc
             """,
         ),
         # torch names CUDA as its device module whenever it was built for CUDA.

@@ -16,11 +16,9 @@ PATCH = Patch(
             anchor="config.eagle_aux_hidden_state_layer_ids = eagle_config[...]",
             code="""
                 if eagle_config.get("layer_ids_name_outputs"):
-                    from sgl_eagle.runtime.speculation.drafting.variants import LayerOutputs
+                    from sgl_eagle.runtime.speculation.drafting.config import mark_layer_outputs
 
-                    config.eagle_aux_hidden_state_layer_ids = LayerOutputs(
-                        config.eagle_aux_hidden_state_layer_ids
-                    )
+                    mark_layer_outputs(config)
             """,
         ),
         *(

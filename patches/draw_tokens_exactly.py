@@ -61,7 +61,7 @@ _BEFORE_1 = (
         file="srt/managers/scheduler_components/request_receiver.py",
         anchor="recv_reqs = self._pull_raw_reqs()",
         code="""
-            if recv_reqs and not get_exec().deterministic.enable_deterministic_inference:
+            if recv_reqs:
                 from sgl_eagle.runtime.adapter import give_fresh_seeds
 
                 give_fresh_seeds(recv_reqs)
@@ -86,12 +86,10 @@ PATCH = Patch(
                 sharded_predict = draw_verify_tokens(
                     verify_input, logits_output, next_token_logits, vocab_shard, sampling_info
                 )
+                if accepted := accept_drafts(verify_input, candidates, sharded_predict):
+                    return accepted
                 if sharded_predict is not None:
                     greedy, vocab_shard = True, None
-                    if SIMULATE_ACC_LEN <= 0 and (
-                        accepted := accept_drafts(verify_input, candidates, sharded_predict)
-                    ):
-                        return accepted
             """,
         ),
         ReplaceStatement(

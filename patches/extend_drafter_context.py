@@ -15,9 +15,12 @@ PATCH = Patch(
             scope="ModelConfig._derive_context_length",
             anchor="if context_length is not None: ...",
             code="""
-                if is_draft_model and (context_length or 0) > derived_context_len:
-                    derived_context_len = context_length
-                    self.hf_text_config.max_position_embeddings = context_length
+                if is_draft_model:
+                    from sgl_eagle.runtime.speculation.drafting.config import extend_context
+
+                    derived_context_len = extend_context(
+                        self.hf_text_config, derived_context_len, context_length
+                    )
             """,
         ),
     ),

@@ -24,11 +24,9 @@ PATCH = Patch(
             file=LLAMA,
             scope="LlamaDecoderLayer.__init__",
             code="""
-                self.norm_before_residual = getattr(config, "norm_before_residual", False)
-                if getattr(config, "qk_norm", False):
-                    from sgl_eagle.runtime.speculation.drafting.variants import add_qk_norm
+                from sgl_eagle.runtime.speculation.drafting.variants import configure_layer
 
-                    add_qk_norm(self.self_attn, config.rms_norm_eps)
+                configure_layer(self, config)
             """,
         ),
         InsertAfter(

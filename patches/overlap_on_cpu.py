@@ -1,6 +1,6 @@
 """SGLang turns its overlap scheduler off when a CPU speculates, so a CPU could not test it."""
 
-from sgl_eagle.patching import Patch, Prepend, ReplaceStatement
+from sgl_eagle.patching import InsertAfter, Patch, ReplaceStatement
 
 PATCH = Patch(
     purpose="Let a CPU speculate under the overlap scheduler",
@@ -13,13 +13,14 @@ PATCH = Patch(
             anchor="_disable_overlap_schedule_for_cpu(server_args)",
             code="pass",
         ),
-        Prepend(
+        InsertAfter(
             file="kernels/ops/speculative/gather_spec_extras.py",
-            scope="gather_spec_extras",
+            anchor="def gather_spec_extras(...): ...",
             code="""
-                if indices.is_cpu:
-                    tables = (topk_p_buf, topk_index_buf, output_tokens_buf, hidden_states_buf)
-                    return [None if table is None else table[indices] for table in tables]
+                from sglang.srt.utils import is_cpu
+
+                if is_cpu():
+                    from sgl_eagle.runtime.cpu.slots import gather_spec_extras
             """,
         ),
         # The next replay rewrites a graph's outputs before the scheduler reads this result.

@@ -12,11 +12,9 @@ PATCH = Patch(
             scope="ModelRunner._prepare_loaded_model",
             code="""
                 if self.device == "cpu":
-                    from sgl_eagle.runtime.cpu.layers import use_kernels
-                    from sgl_eagle.runtime.cpu.linear import pack_linear_layers
+                    from sgl_eagle.runtime.cpu.layers import prepare_model
 
-                    use_kernels(self.model)
-                    pack_linear_layers(self.model, self.is_draft_worker)
+                    prepare_model(self.model, self.is_draft_worker)
             """,
         ).before("1", scope="ModelRunner.initialize"),
         *InsertBefore(
@@ -27,8 +25,7 @@ PATCH = Patch(
                 if hidden_states.is_cpu:
                     from sgl_eagle.runtime.cpu.linear import head_logits
 
-                    stored = getattr(self, "head_dtype", torch.float32)
-                    return head_logits(hidden_states, lm_head, stored)
+                    return head_logits(self, hidden_states, lm_head)
             """,
         ).before("1", anchor="logits = torch.matmul(hidden_states.to(lm_head.weight.dtype), ...)"),
         Prepend(

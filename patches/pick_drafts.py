@@ -3,17 +3,26 @@
 Let the draft worker pick instead. Ours adds the noise that the target will draw with.
 """
 
-from sgl_eagle.patching import Append, InsertAfter, Patch, Prepend, ReplaceStatement
+from sgl_eagle.patching import (
+    Append,
+    InsertAfter,
+    Patch,
+    Prepend,
+    ReplaceExpression,
+    ReplaceStatement,
+)
 
 WORKER = "srt/speculative/eagle_worker_v2.py"
 GRAPHS = "srt/speculative/eagle_draft_cuda_graph_runner.py"
 PREFILL = "EagleDraftWorker._run_draft_extend_for_prefill"
+REJECTION = "get_spec().speculative_use_rejection_sampling"
 
 PATCH = Patch(
     purpose="Pick drafts with the target's noise, in one kernel",
     versions="==1.0.1",
     upstream="specific to sgl-eagle",
     edits=(
+        # SGLang's own draft worker declines to pick. `DraftPicks` overrides these methods.
         Append(
             file=WORKER,
             scope="EagleDraftWorker",
@@ -61,8 +70,8 @@ PATCH = Patch(
             anchor="scores = None",
             code="""
                 picks = fold is None and self.picks_drafts(greedy)
-                if picks and topk1_chain_fits and draft_tokens_topk1 is None:
-                    draft_tokens_topk1 = topk_index.repeat(1, self.speculative_num_steps)
+                if picks and topk1_chain_fits:
+                    draft_tokens_topk1 = self.start_chain(draft_tokens_topk1, topk_index)
             """,
         ),
         InsertAfter(
@@ -88,14 +97,11 @@ PATCH = Patch(
                     variants = (None, _GREEDY_VARIANT)
             """,
         ),
-        Prepend(
+        ReplaceExpression(
             file=GRAPHS,
             scope="EAGLEDraftCudaGraphRunner._sampling_variant",
-            code="""
-                if self.eagle_worker.has_greedy_graphs():
-                    info = forward_batch.sampling_info
-                    return _GREEDY_VARIANT if info is not None and info.facts.all_greedy else None
-            """,
+            anchor=REJECTION,
+            code=f"self.eagle_worker.has_greedy_graphs() or {REJECTION}",
         ),
     ),
 )

@@ -29,13 +29,7 @@ PATCH = Patch(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="self.metrics_reporter.update_spec_metrics(...)",
             code="self.metrics_reporter.acceptance.record(still_in_batch_rows, result)",
-        ).before(
-            "1",
-            code="""
-                live = [not (req.finished() or req.is_retracted) for req in batch.reqs]
-                self.metrics_reporter.acceptance.record(live, result)
-            """,
-        ),
+        ).before("1", code="self.metrics_reporter.acceptance.record_running(batch.reqs, result)"),
         InsertAfter(
             file=STATE,
             scope="SchedulerInternalStateController._add_speculative",

@@ -2,6 +2,8 @@
 
 from sgl_eagle.patching import Append, InsertAfter, Patch, Prepend, ReplaceStatement
 
+FIELDS = "srt/arg_groups/fields/device.py"
+
 PATCH = Patch(
     purpose="Use the CPU when there is no accelerator, with settings that suit it",
     versions=">=0.5.23,<=1.0.1",
@@ -34,14 +36,9 @@ PATCH = Patch(
                     resolve_cpu_settings(server_args)
             """,
         ),
+        Prepend(file=FIELDS, code="from sgl_eagle.runtime import flags"),
         Append(
-            file="srt/arg_groups/fields/device.py",
-            scope="Device",
-            code="""
-                cpu_overlap_schedule: A[
-                    bool, "On a CPU, run the overlap scheduler, as a GPU does by default."
-                ] = False
-            """,
+            file=FIELDS, scope="Device", code="cpu_overlap_schedule: flags.CpuOverlapFlag = False"
         ),
     ),
 )

@@ -18,8 +18,8 @@ FUSE = f"""
     if {ASKED} and input_embeds is None:
         from sgl_eagle.runtime.speculation.drafting.fused_kv import write_kv
 
-        if (state := write_kv(self, input_ids, positions, forward_batch)) is not None:
-            return state, [state]
+        if output := write_kv(self, input_ids, positions, forward_batch):
+            return output
 """
 
 PATCH = Patch(

@@ -12,6 +12,7 @@ from typing import Any
 
 import sglang
 from packaging.version import Version
+from sglang.srt.runtime_context import get_exec
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,12 @@ def extend_drafter(worker: Any, batch: Any, states: Any) -> Any:
 
 
 def give_fresh_seeds(messages: Iterable[Any]) -> None:
-    """0.5.23 would give every unseeded request 42. Runs on one rank, before the others hear."""
+    """Seed each unseeded request, to which 0.5.23 would give 42.
+
+    This runs on one rank, before the requests are broadcast, so all ranks get the same seeds.
+    """
+    if get_exec().deterministic.enable_deterministic_inference:
+        return
     for message in messages:
         for request in getattr(message, "batch", None) or [message]:
             settings = getattr(request, "sampling_params", None)

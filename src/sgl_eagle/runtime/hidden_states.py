@@ -11,15 +11,13 @@ import torch
 from safetensors.torch import save_file
 
 from sgl_eagle.common.spool import SPOOL_VARIABLE, spool_file
+from sgl_eagle.runtime.speculation.drafting.config import mark_layer_outputs
 
 
 def name_outputs(config: Any) -> None:
     """`drafter extract` names layers by their outputs, as `serve` will, whatever the family."""
-    from sgl_eagle.runtime.speculation.drafting.variants import LayerOutputs
-
     if os.environ.get(SPOOL_VARIABLE):
-        ids = config.eagle_aux_hidden_state_layer_ids
-        config.eagle_aux_hidden_state_layer_ids = LayerOutputs(ids)
+        mark_layer_outputs(config)
 
 
 def capture_prefill(request: Any, output: Any, rows: slice, last_chunk: bool) -> None:

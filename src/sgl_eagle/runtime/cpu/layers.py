@@ -9,6 +9,7 @@ from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from torch import Tensor, nn
 
+from sgl_eagle.runtime.cpu import linear
 from sgl_eagle.runtime.cpu.kernels import picks, rowwise
 from sgl_eagle.runtime.speculation import kernels
 
@@ -57,8 +58,11 @@ def _is_plain_rope(layer: Any) -> bool:
     )
 
 
-def use_kernels(model: nn.Module) -> None:
-    """Other kinds of layer, and other types than float32, keep SGLang's own torch code."""
+def prepare_model(model: nn.Module, is_drafter: bool) -> None:
+    """Put a loaded model on our kernels.
+
+    Layers of other kinds, or of another dtype than float32, keep SGLang's own torch code.
+    """
     kernels.native_pick = picks.draft_pick
     for layer in model.modules():
         if _is_plain_norm(layer):
@@ -67,6 +71,7 @@ def use_kernels(model: nn.Module) -> None:
             layer.forward = partial(_rope, layer)
         elif type(layer) is SiluAndMul:
             layer.forward = partial(_silu_and_mul, layer)
+    linear.pack_linear_layers(model, is_drafter)
 
 
 def argmax(logits: Tensor) -> Tensor:

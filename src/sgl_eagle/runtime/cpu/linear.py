@@ -47,7 +47,7 @@ def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def head_logits(hidden: Tensor, head: nn.Module, stored: torch.dtype) -> Tensor:
+def head_logits(processor: LogitsProcessor, hidden: Tensor, head: nn.Module) -> Tensor:
     """The output head's GEMM.
 
     The plain weight stays, because the embedding or a drafter may share it. It is packed on first
@@ -57,6 +57,7 @@ def head_logits(hidden: Tensor, head: nn.Module, stored: torch.dtype) -> Tensor:
     hidden = hidden.to(weight.dtype)
     if not packable(weight):
         return hidden @ weight.T
+    stored = getattr(processor, "head_dtype", torch.float32)
     packed = vars(weight).setdefault("packed", {})
     if stored not in packed:
         packed[stored] = PackedWeight(weight, stored)

@@ -21,7 +21,13 @@ def fork_if_safe(replicas: int) -> None:
         multiprocessing.set_start_method("fork", force=True)
 
 
-def share_cores() -> None:
+def init_rank(rendezvous_address: str) -> None:
+    """Runs in each rank before it joins the process group, in place of SGLang's NUMA binding."""
+    _share_cores()
+    _listen_on_loopback_only(rendezvous_address)
+
+
+def _share_cores() -> None:
     """Give each rank on this machine an equal share of the threads, unless the user set them."""
     parallel = get_parallel()
     ranks = parallel.dp_size * parallel.tp_size * parallel.pp_size // parallel.nnodes
@@ -29,7 +35,7 @@ def share_cores() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // max(1, ranks)))
 
 
-def keep_rendezvous_private(address: str) -> None:
+def _listen_on_loopback_only(address: str) -> None:
     """Ranks that meet at the loopback address listen on no other.
 
     torch's store listens on every interface, whatever address it is given. But it joins a store

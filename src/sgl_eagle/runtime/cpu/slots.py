@@ -49,3 +49,8 @@ def assign_draft_cache_locs_contiguous_cpu(
 def fill_accept_out_cache_loc_cpu(accept_index: Tensor, slots: Tensor, out: Tensor) -> None:
     accepted = accept_index[accept_index >= 0]
     out[: len(accepted)] = slots[accepted]
+
+
+def gather_spec_extras(indices: Tensor, *buffers: Tensor | None) -> list[Tensor | None]:
+    """The rows `indices` of each per-request buffer that the overlap scheduler keeps for drafts."""
+    return [None if buffer is None else buffer[indices] for buffer in buffers]

@@ -101,6 +101,10 @@ class AcceptanceMetrics:
             collector._log_gauge(collector.spec_accept_length, stats.spec_accept_length)
             collector._log_gauge(collector.spec_accept_rate, stats.spec_accept_rate)
 
+    def record_running(self, requests: Sequence[Any], result: Any) -> None:
+        """`record` for SGLang 0.5.23, whose scheduler does not list the live rows."""
+        self.record([not (each.finished() or each.is_retracted) for each in requests], result)
+
     def _warn_of_a_wrong_drafter(self) -> None:
         if self._warned or not self.tally.drafter_looks_wrong:
             return

@@ -13,6 +13,7 @@ from sglang.srt.layers.sampler import Sampler
 from sglang.srt.runtime_context import get_device, get_parallel, get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.speculative.eagle_info import EagleVerifyInput
+from sglang.srt.speculative.spec_utils import SIMULATE_ACC_LEN
 from torch import Tensor
 
 from sgl_eagle.kernels.accept import accept
@@ -80,10 +81,13 @@ def draw_verify_tokens(
 
 
 def accept_drafts(
-    verify: EagleVerifyInput, drafts: Tensor, tokens: Tensor
+    verify: EagleVerifyInput, drafts: Tensor, tokens: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """What `_tree_accept` returns, in one launch, or None to leave the walk to SGLang."""
-    if not uses_triton():
+    """What `_tree_accept` returns, in one launch, or None to leave the walk to SGLang.
+
+    `tokens` is the result of `draw_verify_tokens`. Only SGLang's code simulates acceptance.
+    """
+    if tokens is None or SIMULATE_ACC_LEN > 0 or not uses_triton():
         return None
     tree = (drafts, verify.retrieve_index, verify.retrieve_next_token, verify.retrieve_next_sibling)
     return accept(tokens, *(table.contiguous() for table in tree), verify.max_tree_depth)

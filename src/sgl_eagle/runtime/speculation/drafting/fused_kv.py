@@ -1,4 +1,4 @@
-"""The pass of `kv_only.py` on the Triton kernels: two products, and a launch around each."""
+"""The pass of `kv_only.py` on the Triton kernels: two GEMMs, with fused norms, RoPE and store."""
 
 import functools
 import logging
@@ -10,12 +10,13 @@ from torch import Tensor
 from sgl_eagle.kernels.norm_concat import MAX_PARTS, MAX_WIDTH, norm_concat
 from sgl_eagle.kernels.rope_store import rope_store
 from sgl_eagle.runtime.speculation.drafting.kv_only import project_kv
+from sgl_eagle.runtime.speculation.drafting.variants import QKNormRope
 from sgl_eagle.runtime.speculation.kernels import uses_triton
 
 logger = logging.getLogger(__name__)
 
-# These differ only in how they fill their table of cosines and sines.
-_ROTATIONS = (
+# These RoPE variants differ only in how they fill their cos/sin cache.
+_ROPE_CLASSES = (
     "RotaryEmbedding",
     "DeepseekScalingRotaryEmbedding",
     "DynamicNTKAlphaRotaryEmbedding",
@@ -33,9 +34,9 @@ def _layer(model: Any) -> Any:
     return model.midlayer if _is_mla(model) else model.layers[0]
 
 
-def _rotation(attention: Any) -> Any:
-    """A drafter that norms its heads holds the rotation one level down, beside the norms."""
-    return getattr(attention.rotary_emb, "rotate", attention.rotary_emb)
+def _rope(attention: Any) -> Any:
+    module = attention.rotary_emb
+    return module.rope if isinstance(module, QKNormRope) else module
 
 
 def obstacle(model: Any, pool: Any) -> str | None:
@@ -43,8 +44,8 @@ def obstacle(model: Any, pool: Any) -> str | None:
     layer = _layer(model)
     attention, weight = layer.self_attn, layer.hidden_norm.weight
     norms = [layer.hidden_norm, *(model.fc_norm or ())]
-    if (rotation := type(_rotation(attention)).__name__) not in _ROTATIONS:
-        return f"its rotation is a {rotation}"
+    if (kind := type(_rope(attention)).__name__) not in _ROPE_CLASSES:
+        return f"its rotation is a {kind}"
     if len(model.fc_norm or ()) > MAX_PARTS:
         return f"it norms more than {MAX_PARTS} of the target's layers"
     if max(norm.hidden_size for norm in norms) > MAX_WIDTH:
@@ -72,8 +73,14 @@ def _is_covered(model: Any) -> bool:
     return reason is None
 
 
-def write_kv(model: Any, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Tensor | None:
-    """Return the drafter's input state, or None to leave the pass to SGLang's own code."""
+def write_kv(
+    model: Any, input_ids: Tensor, positions: Tensor, forward_batch: Any
+) -> tuple[Tensor, list[Tensor]] | None:
+    """Store K and V, or return None to leave the pass to SGLang's own code.
+
+    The result replaces that of the model's `forward`: the drafter's input state stands for both
+    the hidden states and the auxiliary hidden states.
+    """
     has_images = forward_batch.mm_input_embeds is not None
     if not uses_triton() or has_images or not len(input_ids) or not _is_covered(model):
         return None
@@ -89,7 +96,7 @@ def write_kv(model: Any, input_ids: Tensor, positions: Tensor, forward_batch: An
     )
     store = _store_latent if _is_mla(model) else _store_heads
     store(layer.self_attn, project_kv(layer.self_attn, inputs), forward_batch, positions)
-    return state
+    return state, [state]
 
 
 def _input_state(model: Any, layers: Tensor) -> Tensor:
@@ -105,14 +112,14 @@ def _input_state(model: Any, layers: Tensor) -> Tensor:
 
 
 def _store_heads(attention: Any, kv: Tensor, forward_batch: Any, positions: Tensor) -> None:
-    rotation, norm = _rotation(attention), getattr(attention.rotary_emb, "k_norm", None)
+    rope, norm = _rope(attention), getattr(attention.rotary_emb, "k_norm", None)
     rope_store(
         *kv.unflatten(1, (2, -1, attention.head_dim)).unbind(1),
         *get_token_to_kv_pool().get_kv_buffer(attention.attn.layer_id),
         forward_batch.out_cache_loc,
         positions,
-        rotation.cos_sin_cache,
-        interleaved=not rotation.is_neox_style,
+        rope.cos_sin_cache,
+        interleaved=not rope.is_neox_style,
         k_weight=None if norm is None else norm.weight,
         eps=0.0 if norm is None else norm.variance_epsilon,
     )
@@ -120,7 +127,7 @@ def _store_heads(attention: Any, kv: Tensor, forward_batch: Any, positions: Tens
 
 def _store_latent(attention: Any, kv: Tensor, forward_batch: Any, positions: Tensor) -> None:
     cache = get_token_to_kv_pool().get_key_buffer(attention.attn_mha.layer_id)
-    rank, rotation, norm = attention.kv_lora_rank, attention.rotary_emb, attention.kv_a_layernorm
+    rank, rope, norm = attention.kv_lora_rank, attention.rotary_emb, attention.kv_a_layernorm
     rope_store(
         kv[:, None, rank:],
         kv[:, None, :rank],
@@ -128,8 +135,8 @@ def _store_latent(attention: Any, kv: Tensor, forward_batch: Any, positions: Ten
         cache[..., :rank],
         forward_batch.out_cache_loc,
         positions,
-        rotation.cos_sin_cache,
-        interleaved=not rotation.is_neox_style,
+        rope.cos_sin_cache,
+        interleaved=not rope.is_neox_style,
         v_weight=norm.weight,
         eps=norm.variance_epsilon,
     )

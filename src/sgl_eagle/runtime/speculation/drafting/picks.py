@@ -77,6 +77,10 @@ class DraftPicks(EagleDraftWorker):
             return None
         return self._pick(logits, lengths, batch.req_pool_indices, first=True)
 
+    def start_chain(self, chain: Tensor | None, first_drafts: Tensor) -> Tensor:
+        """The [batch, depth] buffer that `pick_next` fills. `chain` is SGLang's, if it made one."""
+        return first_drafts.repeat(1, self.speculative_num_steps) if chain is None else chain
+
     def pick_next(
         self, logits: Tensor, forward_batch: Any, chain: Tensor | None, step: int
     ) -> tuple[Tensor, Tensor]:

@@ -7,28 +7,28 @@ from sglang.srt.layers.layernorm import RMSNorm
 from torch import Tensor, nn
 
 
-class LayerOutputs(list[int]):
-    """Layer ids that are known to name outputs, so that no target guesses what they name."""
+class QKNormRope(nn.Module):
+    """Qwen3's QK-norm, then RoPE. It takes RoPE's place, so the K/V-only pass runs it too."""
 
-    name_outputs = True
-
-
-class _NormThenRotate(nn.Module):
-    """Qwen3's norm of each head. In the rotation's place, it also serves a pass for K and V."""
-
-    def __init__(self, rotate: nn.Module, head_dim: int, eps: float) -> None:
+    def __init__(self, rope: nn.Module, head_dim: int, eps: float) -> None:
         super().__init__()
-        self.rotate, self.head_dim = rotate, head_dim
+        self.rope, self.head_dim = rope, head_dim
         self.q_norm, self.k_norm = RMSNorm(head_dim, eps=eps), RMSNorm(head_dim, eps=eps)
 
     def forward(self, positions: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         q = self.q_norm(q.reshape(-1, self.head_dim).contiguous()).view(q.shape)
         k = self.k_norm(k.reshape(-1, self.head_dim).contiguous()).view(k.shape)
-        return self.rotate(positions, q, k)
+        return self.rope(positions, q, k)
 
 
-def add_qk_norm(attention: Any, eps: float) -> None:
-    attention.rotary_emb = _NormThenRotate(attention.rotary_emb, attention.head_dim, eps)
+def configure_layer(layer: Any, config: Any) -> None:
+    """Turn on the variants that `config` asks for in a Llama-style drafter's decoder layer."""
+    layer.norm_before_residual = getattr(config, "norm_before_residual", False)
+    if getattr(config, "qk_norm", False):
+        attention = layer.self_attn
+        attention.rotary_emb = QKNormRope(
+            attention.rotary_emb, attention.head_dim, config.rms_norm_eps
+        )
 
 
 def renamed(weights: Iterable[tuple[str, Tensor]], config: Any) -> Iterator[tuple[str, Tensor]]:

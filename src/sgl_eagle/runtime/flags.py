@@ -1,0 +1,33 @@
+"""The type and help text of each flag that the patches add to SGLang's `ServerArgs`.
+
+SGLang builds its argparse options from these annotations. Every process imports this module before
+it parses its arguments, so it must not import torch.
+"""
+
+from typing import Annotated, Literal
+
+from sglang.srt.arg_groups.arg_utils import Arg
+
+BatchThresholdFlag = Annotated[
+    int | None, "Do not draft for a decode batch of more than this many requests."
+]
+SpeculationFlag = Annotated[
+    str | None,
+    Arg(
+        help="auto picks the fastest depth from 0 to --speculative-num-steps as it serves; "
+        "on keeps that depth. Default: auto where depth can change.",
+        choices=["auto", "on"],
+    ),
+]
+WorkerFlag = Annotated[
+    Literal["sgl-eagle", "stock"],
+    "Whose EAGLE worker and sampler to run: sgl-eagle's or SGLang's own.",
+]
+KernelsFlag = Annotated[
+    str | None,
+    Arg(
+        help="sgl-eagle's kernels. Default: triton on a GPU, torch on a CPU.",
+        choices=["triton", "torch"],
+    ),
+]
+CpuOverlapFlag = Annotated[bool, "On a CPU, run the overlap scheduler, as a GPU does by default."]
