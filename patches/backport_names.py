@@ -13,7 +13,7 @@ PATCH = Patch(
             scope="EagleDraftExtendInput",
             code="kv_only: bool = False",
         ),
-        # `kv_only.obstacle` turns away every cache for which 1.0.1 would say no.
+        # `kv_only.unsupported_reason` already refuses each cache for which 1.0.1 has False.
         Append(
             versions="<1",
             file="srt/mem_cache/memory_pool.py",

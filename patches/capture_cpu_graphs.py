@@ -1,4 +1,4 @@
-"""SGLang keeps a CPU from the graph runners that a GPU uses. Give them a backend, and let it in."""
+"""SGLang bars a CPU from its CUDA graph runners. Give them a CPU backend, and lift the checks."""
 
 from sgl_eagle.patching import (
     InsertAfter,

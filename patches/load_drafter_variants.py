@@ -1,4 +1,4 @@
-"""SGLang's EAGLE-3 drafter is one producer's network, and others train small variations of it.
+"""SGLang's EAGLE-3 drafter is one architecture, and other trainers produce small variants of it.
 
 Each is turned on by a key of the drafter's config, and a config without them runs as before.
 """

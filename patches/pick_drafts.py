@@ -1,6 +1,6 @@
 """SGLang drafts the likeliest token at any temperature, in several launches a step.
 
-Let the draft worker pick instead. Ours adds the noise that the target will draw with.
+Let the draft worker pick instead. Ours adds the Gumbel noise that the target will sample with.
 """
 
 from sgl_eagle.patching import (

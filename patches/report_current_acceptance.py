@@ -1,4 +1,4 @@
-"""SGLang updates its acceptance figures every 40 decode steps, so a short run shows stale ones."""
+"""SGLang updates its acceptance metrics every 40 decode steps, so a short run shows stale ones."""
 
 from sgl_eagle.patching import InsertAfter, Patch, ReplaceExpression, ReplaceStatement
 
@@ -34,7 +34,7 @@ PATCH = Patch(
             file=STATE,
             scope="SchedulerInternalStateController._add_speculative",
             anchor="accept_length = self._average_accept_length()",
-            code='state["speculation"] = scheduler.metrics_reporter.acceptance.tally.summary()',
+            code='state["speculation"] = scheduler.metrics_reporter.acceptance.rounds.summary()',
         ),
         ReplaceExpression(
             file=STATE,

@@ -29,9 +29,9 @@ PATCH = Patch(
             file=CHAT,
             scope="OpenAIServingChat.__init__",
             code="""
-                from sgl_eagle.runtime.reasoning.serving import Reasoning
+                from sgl_eagle.runtime.reasoning.serving import ReasoningHooks
 
-                self._reasoning = Reasoning(self)
+                self._reasoning = ReasoningHooks(self)
             """,
         ),
         *InsertBefore(
@@ -60,9 +60,9 @@ PATCH = Patch(
             file="srt/parser/reasoning_parser.py",
             scope="ReasoningParser.__init__",
             code="""
-                from sgl_eagle.runtime.reasoning.detector import adopt
+                from sgl_eagle.runtime.reasoning.detector import replace_detector
 
-                self.detector = adopt(model_type.lower(), self.detector, request)
+                self.detector = replace_detector(model_type.lower(), self.detector, request)
             """,
         ),
         # An aborted stream gives up the text that was held back, as an aborted whole reply does.

@@ -1,4 +1,8 @@
-"""The worker notes on each request what its last pass left behind."""
+"""Two fields on each request, which the worker sets after a prefill or an undrafted round.
+
+`known_seq_len` saves a device sync for the length. `lacks_draft` says that the drafter wrote only
+K and V, so the request has no first draft yet.
+"""
 
 from sgl_eagle.patching import InsertAfter, Patch, Prepend
 

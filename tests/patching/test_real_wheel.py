@@ -2,6 +2,7 @@
 
 import ast
 import filecmp
+import functools
 import json
 import os
 import pickle
@@ -103,9 +104,13 @@ def files_of(folder):
     return {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
 
 
+@functools.cache
+def try_shipped_series(source):
+    return try_series(source, select(load_series(), source.version))
+
+
 def test_the_shipped_series_applies_cleanly(wheel):
-    shipped = select(load_series(), wheel.version)
-    outcome = try_series(wheel, shipped)
+    outcome = try_shipped_series(wheel)
     assert [str(misfit) for misfit in outcome.misfits] == []
     assert outcome.files
     assert all(code != wheel.read(file) for file, code in outcome.files.items())
@@ -117,9 +122,9 @@ def test_the_shipped_series_applies_cleanly(wheel):
 def test_the_patches_use_no_name_that_is_not_there(wheel, tmp_path, version):
     """An anchor can fit where a variable that the edit reads is gone."""
     source = wheel if version == wheel.version else find_source(version)
-    for number, (file, code) in enumerate(
-        apply_series(source, select(load_series(), version)).items()
-    ):
+    outcome = try_shipped_series(source)
+    assert [str(misfit) for misfit in outcome.misfits] == []
+    for number, (file, code) in enumerate(outcome.files.items()):
         for side, text in (("ours", code), ("theirs", source.read(file))):
             (tmp_path / f"{side}{number}.py").write_bytes(text)
     ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F821"]

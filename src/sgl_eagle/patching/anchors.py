@@ -1,7 +1,8 @@
 """Decide whether a piece of code is the one that an anchor describes.
 
 Both sides are compared as Python's own abstract syntax, which already forgets quotes, parentheses,
-line breaks, trailing commas and comments.
+line breaks, trailing commas and comments. libcst's matchers compare concrete syntax, and cannot be
+written as source code, which an anchor is.
 """
 
 import ast

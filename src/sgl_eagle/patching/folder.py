@@ -30,7 +30,7 @@ class Folder(SglangSource):
         super().__init__(path, self._find_version(), origin)
 
     def digest(self) -> str:
-        """Hash the content, unless the cache has its hash from when every stat was the same."""
+        """Hash the content. The hash is cached under the size and times of every file."""
         with self._reading():
             listing = sorted(_walk(str(self.path), ""))
         self._require_runnable([name for name, _ in listing])

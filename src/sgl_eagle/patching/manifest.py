@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-# It lies inside the package, so that a copy of the package is still known to be patched.
+# The manifest lies inside the package, so that a copy of the package is still known to be patched.
 MANIFEST = "sgl-eagle-manifest.json"
 
 # Every file is dated 2000-01-01, so any later write shows in a stat. A whole second survives the

@@ -47,7 +47,7 @@ def in_use(tree: Path) -> Iterator[None]:
     """Keep `clean` away from `tree`. Any number of processes can hold it at once."""
     with ExitStack() as stack:
         try:
-            # Read-only, so that a tree can be served from a cache that cannot be written.
+            # The lock is opened read-only, so that a read-only cache can serve a tree.
             lock = os.open(_lock_file(tree), os.O_RDONLY | os.O_CREAT, 0o666)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_SH)
@@ -110,5 +110,5 @@ def _withdraw(tree: Path, discard: Path) -> bool:
 
 
 def _lock_file(tree: Path) -> Path:
-    # Beside the tree, not in it, so that a server's hold outlives the rebuild of a damaged tree.
+    # The lock lies beside the tree, so that a server's hold outlives a damaged tree's rebuild.
     return tree.with_name(f"{tree.name}.lock")

@@ -1,6 +1,6 @@
-"""Inside the server: what our hooks do differently on SGLang 0.5.23.
+"""What our hooks do differently on SGLang 0.5.23.
 
-Moved anchors and missing names are the patches' business. This holds the rest.
+The patches deal with moved anchors and missing fields. This module holds the other differences.
 """
 
 import copy
@@ -52,7 +52,7 @@ def without_seeds(info: Any) -> Any:
 
 
 def finish_logits(sampler: Any, logits: Any, info: Any) -> Any:
-    """Make the changes that 0.5.23 leaves to its sampler. Returns `info` with none left to make."""
+    """Apply the logit processors that 0.5.23 runs in its sampler. Returns `info` without them."""
     if not BEFORE_1:
         return info
     sampler._preprocess_logits(logits, info)
@@ -80,7 +80,7 @@ def give_fresh_seeds(messages: Iterable[Any]) -> None:
         for request in getattr(message, "batch", None) or [message]:
             settings = getattr(request, "sampling_params", None)
             if getattr(settings, "sampling_seed", 0) is None:
-                request.sampling_params = copy.copy(settings)  # Requests may share one.
+                request.sampling_params = copy.copy(settings)  # Requests may share the object.
                 request.sampling_params.sampling_seed = secrets.randbits(63)
 
 

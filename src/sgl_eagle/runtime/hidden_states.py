@@ -1,4 +1,4 @@
-"""Inside the server: a prompt's hidden states, one row per token however it was prefilled.
+"""A prompt's hidden states, one row per token however it was prefilled.
 
 They go into the response. Under `drafter extract` they go to a file instead, as tensors.
 """
@@ -25,7 +25,7 @@ def capture_prefill(request: Any, output: Any, rows: slice, last_chunk: bool) ->
     from sglang.srt.runtime_context import get_parallel
 
     if request.hidden_states:
-        # It was retracted and is being prefilled again. Only its last token is new.
+        # The request was retracted and is being prefilled again. Only its last token is new.
         if last_chunk:
             request.hidden_states.append(output.hidden_states[rows][-1].tolist())
         return

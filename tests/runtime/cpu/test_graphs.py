@@ -5,15 +5,15 @@ import random
 import pytest
 import torch
 
-from sgl_eagle.runtime.cpu.graphs.capture import Graph, HostReadError, leaf
-from sgl_eagle.runtime.cpu.graphs.pool import Pool
+from sgl_eagle.runtime.cpu.graphs.capture import CpuGraph, HostReadError, leaf
+from sgl_eagle.runtime.cpu.graphs.pool import GraphMemoryPool
 from sgl_eagle.runtime.cpu.kernels import rowwise
 from sgl_eagle.runtime.cpu.packing import PackedWeight
 
 
 def test_python_is_not_run_again():
     x, calls = torch.ones(3), []
-    graph = Graph(lambda: calls.append(1) or x + 1, Pool())
+    graph = CpuGraph(lambda: calls.append(1) or x + 1, GraphMemoryPool())
     x.fill_(5)
     assert graph.replay().tolist() == [6, 6, 6]
     assert calls == [1]
@@ -26,7 +26,7 @@ def test_a_number_a_branch_and_an_address_stay_as_they_were_captured():
         y = state["x"] * state["scale"] * state["weight"]
         return -y if state["negate"] else y
 
-    graph = Graph(step, Pool())
+    graph = CpuGraph(step, GraphMemoryPool())
     state.update(scale=7, negate=True, x=torch.zeros(2))
     state["weight"].data = torch.zeros(2)
     assert step().tolist() == [0, 0]
@@ -57,8 +57,8 @@ def test_a_host_read_is_an_error_but_not_in_a_leaf(name, mode):
     x, read = torch.arange(4), HOST_READS[name]
     with mode():
         with pytest.raises(HostReadError, match="reads a tensor on the host"):
-            Graph(lambda: read(x), Pool())
-        graph = Graph(lambda: leaf(lambda x: (read(x), x * 2)[1])(x), Pool())
+            CpuGraph(lambda: read(x), GraphMemoryPool())
+        graph = CpuGraph(lambda: leaf(lambda x: (read(x), x * 2)[1])(x), GraphMemoryPool())
         assert graph.replay().tolist() == [0, 2, 4, 6]
 
 
@@ -71,14 +71,16 @@ def test_a_leaf_is_called_at_each_replay_with_the_current_values():
         return values[: int(count)].sum()
 
     count = torch.tensor(1)
-    graph = Graph(lambda: head(x + 1, count) * 10, Pool())
+    graph = CpuGraph(lambda: head(x + 1, count) * 10, GraphMemoryPool())
     count.fill_(3)
     assert (graph.replay().item(), seen) == (60, [1, 3])
 
 
 def test_a_replay_rewrites_the_same_output_and_restarts_from_the_same_constants():
     x = torch.ones(2)
-    graph = Graph(lambda: torch.tensor([1.0, 2.0]).add_(x) + torch.zeros(2).add_(1), Pool())
+    graph = CpuGraph(
+        lambda: torch.tensor([1.0, 2.0]).add_(x) + torch.zeros(2).add_(1), GraphMemoryPool()
+    )
     first = graph.replay()
     x.fill_(10)
     assert graph.replay() is first
@@ -86,9 +88,9 @@ def test_a_replay_rewrites_the_same_output_and_restarts_from_the_same_constants(
 
 
 def test_graphs_share_their_memory_so_an_output_does_not_outlive_another_replay():
-    x, pool = torch.ones(8), Pool()
-    early = Graph(lambda: ((x + 1) * 3).sum(), pool)
-    late = Graph(lambda: x * 100, pool)
+    x, pool = torch.ones(8), GraphMemoryPool()
+    early = CpuGraph(lambda: ((x + 1) * 3).sum(), pool)
+    late = CpuGraph(lambda: x * 100, pool)
     kept = late.replay()
     assert early.replay().item() == 48
     assert kept.tolist() != [100] * 8
@@ -132,7 +134,7 @@ def test_a_random_program_replays_as_it_runs(seed, mode):
         return live
 
     with mode():
-        graph = Graph(run, Pool())
+        graph = CpuGraph(run, GraphMemoryPool())
         for _ in range(2):
             inputs.normal_()
             torch.testing.assert_close(graph.replay(), run(), atol=0, rtol=0)

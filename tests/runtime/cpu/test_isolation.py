@@ -4,9 +4,9 @@ import ast
 from pathlib import Path
 
 import sgl_eagle
-from sgl_eagle.patching.apply import apply_series
 from sgl_eagle.patching.series import load_series
 from sgl_eagle.patching.source import find_source
+from sgl_eagle.patching.tree import patched_tree
 
 CPU_TESTS = {"_is_cpu", "is_cpu()", "hidden_states.is_cpu"}
 
@@ -22,7 +22,15 @@ def backend_imports(node, on_cpu=False):
 
 
 def test_patched_sglang_imports_it_only_on_a_cpu():
-    files = apply_series(find_source(), load_series())
+    source = find_source()
+    package = patched_tree(source) / "sglang"
+    edits = [
+        edit
+        for patch in load_series().values()
+        if patch.is_for(source.version)
+        for edit in patch.edits_for(source.version)
+    ]
+    files = {edit.file: (package / edit.file).read_bytes() for edit in edits}
     imports = [
         (name, on_cpu)
         for name, code in files.items()

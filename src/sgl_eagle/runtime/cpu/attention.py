@@ -17,7 +17,7 @@ from sgl_eagle.runtime.cpu.kernels.attention import Visibility
 from sgl_eagle.runtime.cpu.paged_attention import AttentionPlan
 
 # With more queries than this in a request, SDPA's blocks beat the kernel's single queries.
-_KERNEL_QUERIES = 64
+_MAX_KERNEL_QUERIES = 64
 
 
 class CpuAttention(TorchNativeAttnBackend):
@@ -30,8 +30,8 @@ class CpuAttention(TorchNativeAttnBackend):
 
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner)
-        self._latent = runner.use_mla_backend
-        self._static_tail: Tensor | None = None
+        self._is_mla = runner.use_mla_backend
+        self._static_tree_mask: Tensor | None = None
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._static_lengths = torch.zeros(3, max_bs, dtype=torch.int64)
@@ -40,13 +40,13 @@ class CpuAttention(TorchNativeAttnBackend):
         return 1
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        self._describe(forward_batch, static=False)
+        self._init_metadata(forward_batch, static=False)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        self._describe(forward_batch, static=True)
+        self._init_metadata(forward_batch, static=True)
 
-    def _describe(self, batch: Any, static: bool) -> None:
-        mode, tail, size = batch.forward_mode, None, batch.batch_size
+    def _init_metadata(self, batch: Any, static: bool) -> None:
+        mode, tree_mask, size = batch.forward_mode, None, batch.batch_size
         if mode.is_idle():
             return
         lengths = batch.seq_lens.numpy()[:size]
@@ -55,37 +55,43 @@ class CpuAttention(TorchNativeAttnBackend):
         elif mode.is_target_verify():
             prefix_lens, query_lens = lengths, batch.spec_info.draft_token_num
             if batch.spec_info.tree_topk != 1:
-                tail = batch.spec_info.custom_mask[: size * query_lens**2]
-                tail = tail.view(-1, query_lens, query_lens)
+                tree_mask = batch.spec_info.custom_mask[: size * query_lens**2]
+                tree_mask = tree_mask.view(-1, query_lens, query_lens)
         elif mode.is_draft_extend_v2():
             query_lens = batch.spec_info.num_tokens_per_req
             prefix_lens = np.maximum(lengths - query_lens, 0)
         else:
             prefix_lens, query_lens = batch.extend_prefix_lens, batch.extend_seq_lens.numpy()
-        self.plan(batch, prefix_lens, query_lens, tail, static)
+        self.plan(batch, prefix_lens, query_lens, tree_mask, static)
 
     def plan(
-        self, batch: Any, prefix_lens: Any, query_lens: Any, tail: Tensor | None, static: bool
+        self, batch: Any, prefix_lens: Any, query_lens: Any, tree_mask: Tensor | None, static: bool
     ) -> None:
-        """The lengths are arrays, or one number for all. `tail` may lack a graph's padding."""
+        """Set the metadata of one forward pass, in a graph's static buffers if `static`.
+
+        Each length is an array, or one number for all requests. `tree_mask` is [requests, queries,
+        keys after the prefix], or None for causal attention. It may lack a graph's padding rows.
+        """
         size = batch.batch_size
         lengths = self._static_lengths.numpy()[:, :size] if static else np.empty((3, size), "int64")
         lengths[0] = batch.req_pool_indices.numpy()[:size]
         lengths[1], lengths[2] = prefix_lens, query_lens
-        if tail is not None and static:
-            if self._static_tail is None:
-                self._static_tail = tail.new_ones(self._static_lengths.shape[1], *tail.shape[1:])
-            self._static_tail[: len(tail)] = tail
-            tail = self._static_tail[:size]
+        if tree_mask is not None and static:
+            if self._static_tree_mask is None:
+                self._static_tree_mask = tree_mask.new_ones(
+                    self._static_lengths.shape[1], *tree_mask.shape[1:]
+                )
+            self._static_tree_mask[: len(tree_mask)] = tree_mask
+            tree_mask = self._static_tree_mask[:size]
         table = self.req_to_token_pool.req_to_token
         requests, prefixes, queries = map(torch.from_numpy, lengths)
-        self._seen = Visibility(table, requests, prefixes, queries, tail)
-        self._is_short = static or lengths[2].max() <= _KERNEL_QUERIES
+        self._visibility = Visibility(table, requests, prefixes, queries, tree_mask)
+        self._is_short = static or lengths[2].max() <= _MAX_KERNEL_QUERIES
         self._sdpa_plan: AttentionPlan | None = None
 
     @leaf
-    def _sdpa(self, seen: Visibility, *arguments: Any) -> Tensor:
-        self._sdpa_plan = self._sdpa_plan or AttentionPlan(seen)
+    def _sdpa(self, visibility: Visibility, *arguments: Any) -> Tensor:
+        self._sdpa_plan = self._sdpa_plan or AttentionPlan(visibility)
         return self._sdpa_plan.attend(*arguments)
 
     def forward(
@@ -119,14 +125,16 @@ class CpuAttention(TorchNativeAttnBackend):
         keys = pool.get_key_buffer(layer.layer_id)
         # MLA's values are the leading columns of its keys. Attending to whole keys and cutting
         # the result saves a gather and keeps SDPA on its fused path.
-        values = keys if self._latent else pool.get_value_buffer(layer.layer_id)
+        values = keys if self._is_mla else pool.get_value_buffer(layer.layer_id)
         window = layer.sliding_window_size
         window = window if window is not None and window >= 0 else None
         inputs = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim), keys, values
         if self._is_short and kernel.fits(*inputs, layer.v_head_dim):
-            out = kernel.attend(self._seen, *inputs, layer.v_head_dim, layer.scaling, window)
+            out = kernel.attend(self._visibility, *inputs, layer.v_head_dim, layer.scaling, window)
         else:
-            out = self._sdpa(self._seen, *inputs, layer.scaling, window)[..., : layer.v_head_dim]
+            out = self._sdpa(self._visibility, *inputs, layer.scaling, window)[
+                ..., : layer.v_head_dim
+            ]
         return out.flatten(1)
 
 
@@ -145,15 +153,15 @@ class CpuDraftAttention:
             backend.init_cuda_graph_state(max_bs, max_num_tokens)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        self._describe(forward_batch, static=False)
+        self._init_metadata(forward_batch, static=False)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        self._describe(forward_batch, static=True)
+        self._init_metadata(forward_batch, static=True)
 
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
-        """The kernel reads the table of slots itself."""
+        """The kernel reads `req_to_token` itself, so there are no KV indices to build."""
 
-    def _describe(self, batch: Any, static: bool) -> None:
+    def _init_metadata(self, batch: Any, static: bool) -> None:
         lengths = batch.seq_lens.numpy()
         for step, backend in enumerate(self.attn_backends):
             if self.topk == 1:
@@ -162,8 +170,8 @@ class CpuDraftAttention:
                 # The slots after the prefix are laid out [branch, step]. A branch has one query.
                 slot = torch.arange(self.topk * self.steps)
                 own_branch = slot // self.steps == torch.arange(self.topk)[:, None]
-                tail = (own_branch & (slot % self.steps <= step)).repeat(len(lengths), 1, 1)
-                backend.plan(batch, lengths, self.topk, tail, static)
+                tree_mask = (own_branch & (slot % self.steps <= step)).repeat(len(lengths), 1, 1)
+                backend.plan(batch, lengths, self.topk, tree_mask, static)
 
 
 def draft_steps_backend(factory: Any) -> tuple[str, CpuDraftAttention]:

@@ -1,4 +1,4 @@
-"""SGLang's linear layers and output head, over packed weights."""
+"""SGLang's linear layers and LM head, over packed weights."""
 
 import ctypes
 from functools import partial
@@ -21,14 +21,14 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         return self._packed(x, bias)
 
     def apply_from(self, first: int, x: Tensor) -> Tensor:
-        """Without the outputs before `first`, and without a bias."""
+        """The GEMM's output columns from `first` on, without a bias."""
         return self._packed(x, first=first)
 
 
 def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
     """A drafter's rounding cannot change an output, so its layers are kept in bfloat16.
 
-    Its head is kept in int8. In the layers too, that would cost about 2% of the accept length.
+    Its LM head is kept in int8. Layers in int8 would cost about 2% of the accept length.
     """
     for name, layer in model.named_modules():
         if isinstance(layer, LogitsProcessor):
@@ -37,7 +37,7 @@ def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
         is_plain = type(getattr(layer, "quant_method", None)) is UnquantizedLinearMethod
         if (is_fc or (isinstance(layer, LinearBase) and is_plain)) and packable(layer.weight):
             packed = PackedWeight(layer.weight, torch.bfloat16 if is_drafter else torch.float32)
-            # SGLang still reads the weight's shape and type.
+            # SGLang still reads the weight's shape and dtype.
             layer.weight = nn.Parameter(layer.weight.to("meta"), requires_grad=False)
             if is_fc:
                 layer.forward = partial(packed, bias=layer.bias)
@@ -48,10 +48,11 @@ def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
 
 
 def head_logits(processor: LogitsProcessor, hidden: Tensor, head: nn.Module) -> Tensor:
-    """The output head's GEMM.
+    """The LM head's GEMM.
 
     The plain weight stays, because the embedding or a drafter may share it. It is packed on first
-    use: a drafter is handed its head after loading. It may be the target's, which must stay exact.
+    use, as a drafter gets its head after loading. That head may be the target's own, which must
+    stay exact, so each dtype has its own packed copy.
     """
     weight: Tensor = head.weight  # type: ignore[assignment]
     hidden = hidden.to(weight.dtype)

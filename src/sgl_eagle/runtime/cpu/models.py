@@ -13,7 +13,7 @@ _PACKAGE = "sglang.srt.models"
 
 
 class LazyModels(dict[str, type]):
-    """SGLang's table of architectures. On a miss SGLang imports everything, as it did before."""
+    """The table of SGLang's model registry. After a miss, the registry imports every model."""
 
     def _load(self, architecture: str) -> None:
         definition = re.compile(rb"^class %b\b" % re.escape(architecture).encode(), re.MULTILINE)

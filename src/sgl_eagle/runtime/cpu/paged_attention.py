@@ -74,12 +74,12 @@ class _Group:
 
 
 class AttentionPlan:
-    def __init__(self, seen: Visibility) -> None:
-        req_to_token, requests, prefix_lens, query_lens, tail = seen
+    def __init__(self, visibility: Visibility) -> None:
+        req_to_token, requests, prefix_lens, query_lens, tree_mask = visibility
         # These are a few small operations, which cost far less in NumPy.
         table, owners = req_to_token.numpy(), requests.numpy()
         prefixes, queries = prefix_lens.numpy(), query_lens.numpy()
-        keys = prefixes + (queries if tail is None else tail.shape[-1])
+        keys = prefixes + (queries if tree_mask is None else tree_mask.shape[-1])
         first_rows = queries.cumsum() - queries
         self._groups: list[tuple[_Group, Tensor]] = []
         for ids in _split(keys.tolist(), queries.tolist()):
@@ -88,12 +88,12 @@ class AttentionPlan:
             query = np.minimum(np.arange(queries[ids].max()), queries[ids, None] - 1)
             slots = table[owners[ids, None], np.minimum(key, keys[ids, None] - 1)]
             past_prefix = (key - prefixes[ids, None])[:, None]  # [requests, 1, keys]
-            if tail is None:
+            if tree_mask is None:
                 visible = past_prefix <= query[:, :, None]
             else:
                 edges = ((0, 0), (0, 0), (1, 1))
-                edged = np.pad(tail.numpy()[ids], edges, constant_values=(True, False))
-                column = (past_prefix + 1).clip(0, tail.shape[-1] + 1)
+                edged = np.pad(tree_mask.numpy()[ids], edges, constant_values=(True, False))
+                column = (past_prefix + 1).clip(0, tree_mask.shape[-1] + 1)
                 visible = np.take_along_axis(edged, column, 2)
             rows = torch.from_numpy((first_rows[ids, None] + query).ravel())
             self._groups.append((_Group(torch.from_numpy(slots), torch.from_numpy(visible)), rows))

@@ -12,9 +12,9 @@ _stores: list[torch.distributed.TCPStore] = []
 
 
 def fork_if_safe(replicas: int) -> None:
-    """Only `serve` knows that its process has started no thread pool, so it asks for this.
+    """Fork SGLang's subprocesses, if `serve` has promised that no thread pool is running.
 
-    Replicas are started from threads, where a fork is not safe.
+    Data-parallel replicas are started from threads, where a fork is not safe.
     """
     if os.environ.get("SGL_EAGLE_FORK") == "1" and replicas == 1:
         gc.freeze()  # A collection would write to the pages that the processes share.

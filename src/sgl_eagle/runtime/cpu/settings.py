@@ -46,13 +46,13 @@ def resolve_cpu_settings(server_args: Any) -> None:
     declare_resolution(
         server_args,
         __name__,
-        # SGLang launches no Triton kernel under this backend's name.
+        # With this backend's name, SGLang launches no Triton kernel.
         attention_backend="torch_native",
         # Half precision rounds differently by batch shape, so speculation would change outputs.
         dtype="float32" if given.dtype == "auto" else given.dtype,
         disable_custom_all_reduce=True,
         disable_hybrid_swa_memory=True,
-        # With no device to overlap with, that scheduler only hands each result over a step late.
+        # With no device to overlap with, the overlap scheduler only delays each result by a step.
         disable_overlap_schedule=given.disable_overlap_schedule or not given.cpu_overlap_schedule,
         # A spinning scheduler takes a core from the model.
         sleep_on_idle=True,
@@ -60,9 +60,10 @@ def resolve_cpu_settings(server_args: Any) -> None:
     if given.max_total_tokens is None:
         tokens = _kv_tokens(model_config_of(server_args))
         declare_resolution(server_args, __name__, max_total_tokens=tokens)
-    # SGLang's compiled helpers would need a C++ compiler. The rest is for its own launcher.
+    # SGLang's compiled KV copy would need a C++ compiler, as would torch.compile below.
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
-    # A step reads every weight once, so with small pages it keeps missing the TLB.
+    # A step reads every weight once, so with small pages it keeps missing the TLB. `serve` sets
+    # this itself. Here it reaches the processes that SGLang's own launcher spawns.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if not given.enable_torch_compile:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -75,7 +76,7 @@ def resolve_cpu_graphs(server_args: Any) -> None:
     if model_config_of(server_args).is_encoder_decoder:  # SGLang's loop reads lengths on the host.
         config = with_phase(config, Phase.DECODE, backend=Backend.DISABLED)
     if config.decode.bs is None:
-        most = config.decode.max_bs or GRAPH_SIZES[-1]
-        sizes = range(1, most) if given.disable_cuda_graph_padding else GRAPH_SIZES
-        config = with_phase(config, Phase.DECODE, bs=[*(n for n in sizes if n < most), most])
+        max_bs = config.decode.max_bs or GRAPH_SIZES[-1]
+        sizes = range(1, max_bs) if given.disable_cuda_graph_padding else GRAPH_SIZES
+        config = with_phase(config, Phase.DECODE, bs=[*(n for n in sizes if n < max_bs), max_bs])
     declare_resolution(server_args, __name__, cuda_graph_config=config)

@@ -1,6 +1,6 @@
-"""KV slot bookkeeping, under the names and signatures of the `sgl_kernel` ops it stands in for.
+"""KV slot bookkeeping, under the names and signatures of the GPU ops that it replaces.
 
-`req_to_token[r, i]` is the KV slot of token i of request r. Results are written in place.
+`req_to_token[r, i]` is the KV slot of token i of request r. The `_cpu` ops write in place.
 A round moves a few slots a request, which costs far less in NumPy than in torch.
 """
 

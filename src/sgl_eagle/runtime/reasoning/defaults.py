@@ -27,7 +27,7 @@ _FIELDS = ("reasoning_parser", "tool_call_parser")
 def resolve_parsers(server_args: Any) -> None:
     """Wraps SGLang's detection: no flag means `auto`, and `none` means no parser."""
     declare = functools.partial(declare_resolution, server_args, __name__)
-    # These models set their own parsers, but only while the field is None.
+    # Some architectures have default parsers, which SGLang sets only while the field is None.
     declare(**stock._architecture_parser_defaults(server_args))
     given = resolving_view(server_args)
     if not given.skip_tokenizer_init and model_config_of(server_args).is_generation:
@@ -51,18 +51,18 @@ def template_in_use(given: Any, template: Any) -> str | None:
 
 
 def correct_parsers(
-    server_args: Any, tokenizer: Any, evidence: Any, guesses: dict[str, str | None]
+    server_args: Any, tokenizer: Any, features: Any, guesses: dict[str, str | None]
 ) -> None:
-    """Replaces each of SGLang's `guesses`. `evidence` is its reading of the template, if any."""
+    """Replaces each of SGLang's `guesses`. `features` is its reading of the template, if any."""
     for field, guess in guesses.items():
-        choice = _choose(server_args, tokenizer, evidence, field, guess)
+        choice = _choose(server_args, tokenizer, features, field, guess)
         guesses[field] = choice.parser
         flag = field.replace("_", "-")
         logger.info("Using --%s %s: %s.", flag, choice.parser or "none", choice.reason)
 
 
 def _choose(
-    server_args: Any, tokenizer: Any, evidence: Any, field: str, guess: str | None
+    server_args: Any, tokenizer: Any, features: Any, field: str, guess: str | None
 ) -> ParserChoice:
     given = resolving_view(server_args)
     if guess == "response_template":
@@ -75,12 +75,12 @@ def _choose(
     if name and not name.endswith(".jinja"):
         # With a parser, SGLang would add a think tag to these prompts.
         return ParserChoice(None, f"the chat template {name} is not Jinja, so it gives no evidence")
-    if evidence is None or tokenizer is None:
+    if features is None or tokenizer is None:
         return ParserChoice(guess, "there is no chat template to read")
     render = functools.partial(
-        tokenizer.apply_chat_template, chat_template=evidence.template, tokenize=False
+        tokenizer.apply_chat_template, chat_template=features.template, tokenize=False
     )
     if field == "tool_call_parser":
         return choose_tool_call_parser(render, guess)
-    has_switch = evidence.reasoning_config is not None
-    return choose_reasoning_parser(render, evidence.template, guess, has_switch)
+    has_switch = features.reasoning_config is not None
+    return choose_reasoning_parser(render, features.template, guess, has_switch)

@@ -28,7 +28,7 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"depth": {"type": "string"}}},
     },
 }
-# How a call to that tool is written, for the formats that SGLang's rules miss or mix up.
+# How a call to `_TOOL` is written, for the formats that SGLang's rules miss or mix up.
 _CALLS = {
     "deepseekv3": r"<｜tool▁call▁begin｜>function<｜tool▁sep｜>probe",
     "deepseekv31": r"<｜tool▁call▁begin｜>probe<｜tool▁sep｜>",
@@ -45,7 +45,7 @@ class ParserChoice(NamedTuple):
 
 
 def _prompt(render: Render, messages: list[Any], **variables: Any) -> str:
-    """Empty if the template refuses. It is a program, so it can raise anything."""
+    """The rendered prompt, or '' if the template fails. A Jinja template can raise anything."""
     with contextlib.suppress(Exception):
         return render(messages, add_generation_prompt=True, **variables)
     return ""

@@ -8,11 +8,11 @@ from sgl_eagle.common.think_tags import HARMONY_PARSER, THINK_PARSERS
 from sgl_eagle.runtime.reasoning.harmony import HarmonySplitter
 from sgl_eagle.runtime.reasoning.splitting import Phase, Splitter, ThinkSplitter
 
-# SGLang gives these two Qwen's mark, which their models never use for a call.
+# SGLang gives these two parsers Qwen's tool-call token, which their models never write.
 _TOOL_CALLS = {"minimax": "<minimax:tool_call>", "deepseek-v3": "<｜tool▁calls▁begin｜>"}
 
 
-def adopt(parser: str, stock: Any, request: Any) -> Any:
+def replace_detector(parser: str, stock: Any, request: Any) -> Any:
     """The detector to use in place of the one that SGLang built for this parser and request."""
     if parser == HARMONY_PARSER:
         return _HarmonyDetector(stock, HarmonySplitter(stock.previous_content))
@@ -22,12 +22,12 @@ def adopt(parser: str, stock: Any, request: Any) -> Any:
     # There is no prompt to read for /separate_reasoning, so SGLang's guess stands there.
     guess = Phase.OPENED if stock.in_reasoning else Phase.UNDECIDED
     phase = getattr(request, "_reasoning_phase", None) or guess
-    return Detector(stock, ThinkSplitter(phase, stock.tool_start_token))
+    return SplittingDetector(stock, ThinkSplitter(phase, stock.tool_start_token))
 
 
-class Detector(BaseReasoningFormatDetector):
+class SplittingDetector(BaseReasoningFormatDetector):
     def __init__(self, stock: Any, splitter: Splitter) -> None:
-        # The tags and switches, which the scheduler and the grammars read.
+        # The scheduler and the grammars read the stock detector's tags and switches.
         self.__dict__.update(vars(stock))
         self._stock = stock
         self._splitter = splitter
@@ -68,7 +68,7 @@ class Detector(BaseReasoningFormatDetector):
         return StreamingParseResult(normal_text=content, reasoning_text=reasoning)
 
 
-class _HarmonyDetector(Detector):
+class _HarmonyDetector(SplittingDetector):
     def detect_and_parse(self, text: str) -> Any:
         # /separate_reasoning may be given text that was decoded without its special tokens.
         if "<|" not in text and (text.startswith("analysis") or "assistantfinal" in text):

@@ -34,7 +34,7 @@ class HarmonySplitter:
         self._in_body = False
         self._channel = ""
         self._call = ""
-        self._fresh = True
+        self._at_start = True
         self.feed(prefix)
         if self._in_body and not self._is_call:
             self._held = ""
@@ -55,16 +55,16 @@ class HarmonySplitter:
 
     def feed(self, text: str, last: bool = False) -> tuple[str, str]:
         text, self._held = self._held + text, ""
-        if self._fresh:
+        if self._at_start:
             # The first header is already open, and its recipient may come before its channel.
             if _RECIPIENT.startswith(text) and not last:
                 self._held = text
                 return "", ""
-            self._fresh = False
+            self._at_start = False
             self._header = "" if text.startswith(_RECIPIENT) else None
         reasoning, content = "", ""
         while True:
-            marks = self._awaited()
+            marks = self._expected_markers()
             mark = marks.search(text)
             end = mark.start() if mark else len(text) if last else marks.settled(text)
             if self._header is not None and not self._in_body:
@@ -78,17 +78,17 @@ class HarmonySplitter:
             if mark is None:
                 self._held = text[end:]
                 return reasoning, content + (self._end_message("") if last else "")
-            content += self._pass(mark[0])
+            content += self._consume_marker(mark[0])
             text = text[mark.end() :]
 
-    def _awaited(self) -> Marks:
+    def _expected_markers(self) -> Marks:
         if self._header is None:
             return _HEADER_STARTS
         if not self._in_body:
             return _HEADER_END
         return _ANSWER_END if self._channel == "final" and not self._is_call else _MESSAGE_ENDS
 
-    def _pass(self, mark: str) -> str:
+    def _consume_marker(self, mark: str) -> str:
         if self._header is None:
             self._header = mark
         elif not self._in_body:

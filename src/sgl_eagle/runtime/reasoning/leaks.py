@@ -1,4 +1,4 @@
-"""Notice thinking that reaches `content` in spite of everything."""
+"""Detect thinking that leaks into `content`, because no parser or the wrong one is set."""
 
 import functools
 import logging
@@ -57,14 +57,14 @@ def advice(tag: str, parser: str | None, suggestion: str | None) -> str:
     return f"Restart with --reasoning-parser {suggestion if suggestion in readers else reader}."
 
 
-class Alarm:
+class LeakReporter:
     """Warns of the first leak, and counts all. `labels` is None when metrics are off."""
 
     def __init__(self, labels: dict[str, str] | None) -> None:
         self._warned = False
         self._counter = None if labels is None else _counter(tuple(labels)).labels(**labels)
 
-    def ring(self, parser: str | None, suggestion: str | None, tag: str) -> None:
+    def report(self, parser: str | None, suggestion: str | None, tag: str) -> None:
         if self._counter is not None:
             self._counter.inc()
         if not self._warned:

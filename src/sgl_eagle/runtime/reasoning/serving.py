@@ -5,19 +5,19 @@ from typing import Any
 
 from sgl_eagle.common.think_tags import CLOSE, HARMONY_PARSER, THINK_PARSERS
 from sgl_eagle.runtime.reasoning.harmony import HarmonySplitter
-from sgl_eagle.runtime.reasoning.leaks import Alarm, LeakWatch
+from sgl_eagle.runtime.reasoning.leaks import LeakReporter, LeakWatch
 from sgl_eagle.runtime.reasoning.prompts import PromptReader, phase_after
 from sgl_eagle.runtime.reasoning.scheduling import OPENING_TAG
 from sgl_eagle.runtime.reasoning.splitting import Phase
 
 
 @functools.cache
-def _alarm(manager: Any) -> Alarm:
-    """One for the process, which has a handler for each API."""
-    return Alarm(manager.metrics_collector.labels if manager.enable_metrics else None)
+def _leak_reporter(manager: Any) -> LeakReporter:
+    """The handlers of all APIs in a process share one reporter, so it warns only once."""
+    return LeakReporter(manager.metrics_collector.labels if manager.enable_metrics else None)
 
 
-class Reasoning:
+class ReasoningHooks:
     """The hooks of one of SGLang's chat handlers. A request's state lives on the request."""
 
     def __init__(self, handler: Any) -> None:
@@ -26,7 +26,7 @@ class Reasoning:
         self._tokenizer = handler.tokenizer_manager.tokenizer
         suggestion = handler.template_manager.suggested_reasoning_parser
         self._report = functools.partial(
-            _alarm(handler.tokenizer_manager).ring, self._parser, suggestion
+            _leak_reporter(handler.tokenizer_manager).report, self._parser, suggestion
         )
         # With no parser the prompt is still read, to tell when thinking is going unparsed.
         readable = hasattr(self._tokenizer, "get_added_vocab")
@@ -61,17 +61,17 @@ class Reasoning:
         return guess if phase is Phase.UNDECIDED or not self._parser else phase.in_block
 
     def tell_scheduler(self, request: Any, sampling_params: dict[str, Any]) -> None:
-        """SGLang's own field says thinking or not. It has no way to say that the model decides."""
+        """Mark a request whose model may choose to think, which `require_reasoning` cannot say."""
         if self._parser and request._reasoning_phase is Phase.UNDECIDED:
-            theirs = sampling_params.get("custom_params") or {}
+            custom_params = sampling_params.get("custom_params") or {}
             tag = self._detector.think_start_token
-            sampling_params["custom_params"] = {**theirs, OPENING_TAG: tag}
+            sampling_params["custom_params"] = {**custom_params, OPENING_TAG: tag}
 
     def watch(self, request: Any, index: int, reasoning: str | None, content: str | None) -> None:
         """Look for a leak in one choice's reply, or in the next piece of it."""
         if not getattr(request, "separate_reasoning", True):
             return
-        if self._parser == "minimax-append-think":  # Its purpose is to leave the thinking there.
+        if self._parser == "minimax-append-think":  # It keeps thinking in `content` on purpose.
             return
         watches = request._leak_watches
         if index not in watches:

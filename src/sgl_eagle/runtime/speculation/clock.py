@@ -11,7 +11,7 @@ from sgl_eagle.runtime.speculation.policy.depths import Round
 
 
 class _HostEvent:
-    """A CPU has done its work by the time that the call returns."""
+    """A CUDA event's interface for a CPU, whose work is done when a call returns."""
 
     def record(self) -> None:
         self._time = time.perf_counter()

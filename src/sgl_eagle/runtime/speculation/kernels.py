@@ -11,7 +11,7 @@ native_pick: Callable[..., Any] | None = None
 
 
 def uses_triton() -> bool:
-    """Ask at each use: the check at start can change the answer, before any graph is captured."""
+    """Do not cache the result: the kernels' self-check can change it, before graph capture."""
     default = "triton" if get_device().device == "cuda" else "torch"
     return not _fallen_back and (get_spec().eagle_kernels or default) == "triton"
 

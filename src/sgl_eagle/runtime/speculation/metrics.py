@@ -1,4 +1,4 @@
-"""Acceptance figures that are current, and right while the depth changes."""
+"""Acceptance metrics that are updated every round, and stay right while the depth changes."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel, get_spec
 
-from sgl_eagle.runtime.speculation.tally import Tally
+from sgl_eagle.runtime.speculation.stats import RoundStats
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def correct_proposed_drafts(meta_info: dict[str, Any], proposed: int | None) -> 
         meta_info["spec_accept_rate"] = meta_info["spec_num_correct_drafts"] / max(proposed, 1)
 
 
-class _Exporter:
+class _PrometheusMetrics:
     """Our Prometheus metrics, under SGLang's labels."""
 
     def __init__(self, labels: dict[str, Any]) -> None:
@@ -35,8 +35,10 @@ class _Exporter:
         self._accepted = counter("accepted_drafts", "Drafts that it accepted.").labels(*values)
         self._switches = counter("depth_switches", "Changes of draft depth.").labels(*values)
         self._rounds = counter("rounds", "Decode rounds, counted per request.", "depth")
-        self._tried_at = counter("proposed_by_position", "Rounds drafted this deep.", "position")
-        self._passed_at = counter("accepted_by_position", "Rounds accepted this deep.", "position")
+        self._proposed_at = counter("proposed_by_position", "Rounds drafted this deep.", "position")
+        self._accepted_at = counter(
+            "accepted_by_position", "Rounds accepted this deep.", "position"
+        )
         self._depth = Gauge(
             "sgl_eagle:depth",
             "The last round's depth.",
@@ -51,25 +53,25 @@ class _Exporter:
         self._accepted.inc(sum(accepted))
         self._rounds.labels(*self._labels, depth).inc(len(accepted))
         for at in range(1, depth + 1):
-            self._tried_at.labels(*self._labels, at).inc(len(accepted))
-            self._passed_at.labels(*self._labels, at).inc(sum(run >= at for run in accepted))
+            self._proposed_at.labels(*self._labels, at).inc(len(accepted))
+            self._accepted_at.labels(*self._labels, at).inc(sum(run >= at for run in accepted))
 
 
 class AcceptanceMetrics:
-    """Updates SGLang's figures after every round, where it would wait for its next log line."""
+    """Updates SGLang's metrics after every round. SGLang itself waits for its next log line."""
 
     def __init__(self, reporter: Any) -> None:
         self._reporter = reporter
-        self.tally = Tally()
-        self.proposed = 0  # in this log interval
+        self.rounds = RoundStats()
+        self.proposed = 0  # drafts proposed in SGLang's current log interval
         self._warned = False
 
     @cached_property
-    def _exporter(self) -> _Exporter:
-        return _Exporter(self._reporter.metrics_collector.labels)
+    def _prometheus(self) -> _PrometheusMetrics:
+        return _PrometheusMetrics(self._reporter.metrics_collector.labels)
 
     def record(self, live: Sequence[bool], result: Any) -> None:
-        """Count a round, in SGLang's figures too, for the rows whose tokens are still wanted."""
+        """Count a round, in SGLang's metrics too. `live` is False for a row that had finished."""
         reporter, spec, requests = self._reporter, get_spec(), sum(live)
         if not requests:
             return
@@ -84,15 +86,15 @@ class AcceptanceMetrics:
         drafts = (result.speculative_num_draft_tokens or 1) - 1
         is_tree = (spec.speculative_eagle_topk or 1) > 1 and "EAGLE" in spec.speculative_algorithm
         depth = spec.speculative_num_steps if is_tree else drafts
-        switches = self.tally.switches
-        self.tally.record(depth, accepted)
+        switches = self.rounds.switches
+        self.rounds.record(depth, accepted)
         self._warn_of_a_wrong_drafter()
 
         interval_is_new = reporter.spec_num_forward_ct == requests
         self.proposed = requests * drafts + (0 if interval_is_new else self.proposed)
         if reporter.current_scheduler_metrics_enabled:
-            switched = self.tally.switches > switches
-            self._exporter.record(depth, switched, requests * drafts, accepted)
+            switched = self.rounds.switches > switches
+            self._prometheus.record(depth, switched, requests * drafts, accepted)
             stats, collector = reporter.stats, reporter.metrics_collector
             stats.spec_accept_length = (
                 reporter.spec_num_accept_tokens / reporter.spec_num_forward_ct
@@ -106,7 +108,7 @@ class AcceptanceMetrics:
         self.record([not (each.finished() or each.is_retracted) for each in requests], result)
 
     def _warn_of_a_wrong_drafter(self) -> None:
-        if self._warned or not self.tally.drafter_looks_wrong:
+        if self._warned or not self.rounds.drafter_looks_wrong:
             return
         self._warned = True
         drafter = get_spec().speculative_draft_model_path
@@ -119,7 +121,7 @@ class AcceptanceMetrics:
 
     @property
     def mean_length(self) -> float | None:
-        """Tokens per round since the last cache flush."""
+        """The accept length: tokens per round since the last cache flush."""
         reporter = self._reporter
         rounds = reporter.spec_total_num_forward_ct + reporter.spec_num_forward_ct
         tokens = reporter.spec_total_num_accept_tokens + reporter.spec_num_accept_tokens

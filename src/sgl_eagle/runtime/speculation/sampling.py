@@ -35,13 +35,14 @@ def draws_exactly() -> bool:
 def batch_needs_seeds(top_ks: np.ndarray) -> bool:
     """Whether a batch draws by seed even if no request gave one. Each then has a fresh seed.
 
-    Verify always does. Plain decoding on a GPU keeps FlashInfer until a request brings a seed.
+    A speculating server and a CPU always do. Plain decoding on a GPU keeps FlashInfer's sampler
+    until a request brings a seed.
     """
     always = get_spec().speculative_algorithm is not None or get_device().device == "cpu"
     return always and draws_exactly() and bool((top_ks > 1).any())
 
 
-def _applies(info: SamplingBatchInfo) -> bool:
+def _draws_batch(info: SamplingBatchInfo) -> bool:
     return not adapter.all_greedy(info) and adapter.seeds(info) is not None and draws_exactly()
 
 
@@ -67,7 +68,7 @@ def draw_verify_tokens(
     info: SamplingBatchInfo,
 ) -> Tensor | None:
     """The target's token at every node of the draft tree, or None to leave the batch to SGLang."""
-    if not _applies(info):
+    if not _draws_batch(info):
         return None
     if vocab_shard is not None:
         logits = output.gather_vocab_shard()
@@ -94,7 +95,7 @@ def accept_drafts(
 
 
 class ExactSampler(Sampler):
-    """Prefill and plain decoding. SGLang still computes logprobs and masks, around our tokens."""
+    """Samples in prefill and plain decoding. SGLang still computes logprobs and sampling masks."""
 
     _drawn: Tensor | None = None
 
@@ -109,10 +110,10 @@ class ExactSampler(Sampler):
         **extras: Any,
     ) -> Tensor:
         self._drawn = None
-        if _applies(sampling_info):
+        if _draws_batch(sampling_info):
             logits = logits_output.next_token_logits
             sampling_info = adapter.finish_logits(self, logits, sampling_info)
-            # Drawn first, because SGLang overwrites the logits with probabilities.
+            # The tokens are drawn first, because SGLang overwrites the logits with probabilities.
             self._drawn = _draw(logits, sampling_info, positions).int()
             if not return_logprob and sampling_info.sampling_mask_batch_indices is None:
                 self._sync_token_ids_across_tp(self._drawn, sampling_info)
@@ -134,7 +135,7 @@ class ExactSampler(Sampler):
             return super()._sample_from_probs(probs, info, *rest)
         if info.sampling_mask_batch_indices is None:
             return self._drawn, None
-        # SGLang finds the support while it samples. Keep the support and drop its token.
+        # SGLang builds the sampling mask while it samples. Keep the mask and drop its token.
         _, support = super()._sample_from_probs(probs, adapter.without_seeds(info), *rest)
         return self._drawn, support._replace(selected_weight=None)
 

@@ -33,7 +33,7 @@ def check_kernels(target: Any, worker: Any) -> None:
     device = torch.device(get_device().device)
     found = (find_fault(kernel, shape, device) for kernel in kernels)
     faults = [f"rank {ranks.rank_in_group}: {fault}" for fault in found if fault]
-    # A rank that joins a running server meets nobody here: the others are long past this point.
+    # A rank that joins a running server skips the all-gather: the others are long past it.
     if ranks.world_size > 1 and not get_exec().moe.is_ep_joiner:
         faults = [fault for theirs in ranks.all_gather_object(faults) for fault in theirs]
 
@@ -57,7 +57,7 @@ def _shape(target: Any, drafter: Any) -> Shape:
         "served",
         vocabulary=target.vocab_size,
         draft_vocabulary=getattr(drafter.hf_config, "draft_vocab_size", None) or target.vocab_size,
-        hidden=min(drafter.hidden_size, MAX_WIDTH),  # A wider drafter does not use that kernel.
+        hidden=min(drafter.hidden_size, MAX_WIDTH),  # A wider drafter skips norm_concat.
         kv_heads=drafter.get_num_kv_heads(get_parallel().attn_tp_size),
         head_dim=drafter.head_dim,
         dtype=drafter.dtype,

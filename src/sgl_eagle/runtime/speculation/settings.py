@@ -64,7 +64,7 @@ def resolve_speculation(server_args: Any) -> None:
 
 
 def _resolve_shape(server_args: Any) -> None:
-    """Any of depth, branching and width may be left out; SGLang wants all three or none."""
+    """Fill in whichever of steps, top-k and draft tokens is missing. SGLang wants all or none."""
     given = resolving_view(server_args)
     depth, topk, width = draft_shape(
         given.speculative_num_steps,
@@ -76,11 +76,11 @@ def _resolve_shape(server_args: Any) -> None:
             f"--speculative-num-steps and --speculative-eagle-topk must be at least 1, not {depth} "
             f"and {topk}. To serve without drafting, use --speculation off."
         )
-    most = 1 + topk + (depth - 1) * topk**2
-    if topk > 1 and not depth < width <= most:
+    max_width = 1 + topk + (depth - 1) * topk**2
+    if topk > 1 and not depth < width <= max_width:
         raise ValueError(
             f"--speculative-num-draft-tokens is {width}, but a tree of depth {depth} and top-k "
-            f"{topk} needs {depth + 1} to {most}."
+            f"{topk} needs {depth + 1} to {max_width}."
         )
     declare_resolution(
         server_args,
@@ -109,7 +109,7 @@ def _why_depth_is_fixed(server_args: Any) -> str | None:
         return "LoRA adapters"
     if given.enable_hisparse:
         return "--enable-hisparse"
-    # Those graphs read one attention backend's buffers, and each depth plans into its own.
+    # Full prefill graphs read one attention backend's buffers, but each depth has its own backend.
     if given.cuda_graph_config.prefill.backend == Backend.FULL:
         return "full prefill graphs (--cuda-graph-backend-prefill full)"
     if unsupported := adaptive_unsupported_reason(server_args):
@@ -134,7 +134,7 @@ def _resolve_switching(server_args: Any) -> None:
     declare_resolution(server_args, __name__, eagle_speculation=mode)
     if mode == "auto" or threshold is not None:
         # SGLang sizes its buffers from the adaptive table's depths, and keys on the flag to turn
-        # off whatever cannot follow a switch. The table's own policy is never asked.
+        # off whatever cannot follow a switch. SGLang's adaptive policy is never consulted.
         depths = candidate_depths(given.speculative_num_steps, mode == "auto")
         table = json.dumps({"1": {"candidate_steps": depths}})
         declare_resolution(
@@ -143,7 +143,7 @@ def _resolve_switching(server_args: Any) -> None:
 
 
 def trim_graph_sizes(sizes: list[int]) -> list[int]:
-    """SGLang's settings hold the depth whose graphs are being captured."""
+    """The batch sizes to capture at the current depth, which SGLang's settings hold meanwhile."""
     from sglang.srt.runtime_context import get_spec
 
     spec = get_spec()

@@ -18,7 +18,7 @@ from sgl_eagle.runtime.adapter import BEFORE_1
 from sgl_eagle.runtime.speculation.settings import uses_our_worker
 
 
-def obstacle(runner: Any) -> str | None:
+def unsupported_reason(runner: Any) -> str | None:
     """Why this target's undrafted round must be a one-token verify, if it must.
 
     SGLang's scheduler prepares these models' decode steps only when it does not speculate.
@@ -35,12 +35,12 @@ def obstacle(runner: Any) -> str | None:
     return None
 
 
-def capture_as_decode(graphs: Any) -> None:
-    """Called as SGLang builds a depth's runner for the target's graphs."""
-    is_ours = graphs.speculative_num_steps == 0 and uses_our_worker(get_spec())
-    if is_ours and obstacle(graphs.model_runner) is None:
-        graphs.capture_forward_mode = ForwardMode.DECODE
-        graphs.capture_hidden_mode = CaptureHiddenMode.FULL
+def capture_as_decode(graph_runner: Any) -> None:
+    """Make the target's CUDA graph runner for depth 0 capture a decode step, not a verify."""
+    is_ours = graph_runner.speculative_num_steps == 0 and uses_our_worker(get_spec())
+    if is_ours and unsupported_reason(graph_runner.model_runner) is None:
+        graph_runner.capture_forward_mode = ForwardMode.DECODE
+        graph_runner.capture_hidden_mode = CaptureHiddenMode.FULL
 
 
 def fill_known_lengths(batch: Any) -> bool:
@@ -52,14 +52,14 @@ def fill_known_lengths(batch: Any) -> bool:
     return True
 
 
-def need_host_lengths(batch: Any) -> None:
-    """Waits for the device only after a drafted round, and only if the scheduler has not."""
+def ensure_host_lengths(batch: Any) -> None:
+    """Fill `seq_lens_cpu`. That takes a device sync only just after a drafted round."""
     if batch.seq_lens_cpu is None and not fill_known_lengths(batch):
         batch.seq_lens_cpu = batch.seq_lens.cpu()
 
 
 def decode(target: Any, batch: Any) -> Any:
-    """Returns the step as the result of a verify of width 1, and leaves `batch` as one does."""
+    """Run the target's decode step. The result, and `batch`, are as after a one-token verify."""
     before, lengths, size = batch.seq_lens, batch.seq_lens_cpu, len(batch.reqs)
     batch.seq_lens = before + 1
     batch.seq_lens_cpu, batch.seq_lens_sum = lengths + 1, None

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Selector:
+class _DepthSelector:
     """SGLang's `AdaptiveSpecPolicy`, which here only passes on the schedule's choice."""
 
     candidate_steps: list[int]
@@ -36,10 +36,10 @@ class _Selector:
         return self.depth
 
     def on_verify_complete(self, num_correct_drafts_per_req: list[int], batch_size: int) -> None:
-        """This feedback names no depth, so the worker takes it from each round's result."""
+        """SGLang does not say at which depth the round ran, so `on_verified` is used instead."""
 
     def set_cuda_graph_bs(self, cuda_graph_bs: list[int] | None) -> None:
-        """SGLang's graph runners ignore the sizes given here, so a patch trims theirs."""
+        """SGLang's graph runners ignore these sizes, so `trim_drafting_graphs` trims theirs."""
 
     def cuda_graph_bs_for_step(self, step: int) -> None:
         """See `set_cuda_graph_bs`."""
@@ -57,23 +57,23 @@ class EagleWorker(EAGLEWorkerV2):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         spec = get_spec()
-        self._deepest = self.speculative_num_steps
+        self._max_depth = self.speculative_num_steps
         self._auto = spec.eagle_speculation == "auto"
         self._threshold = spec.speculative_disable_batch_threshold
-        self._selector = _Selector(candidate_depths(self._deepest, self._auto))
+        self._selector = _DepthSelector(candidate_depths(self._max_depth, self._auto))
         self._schedule: Schedule | None = None
         if self._auto or self._threshold is not None:
             self._schedule = Schedule(self._decide, self._threshold)
             self.adaptive_controller = AdaptiveController(self, self._selector)
         # Clocks differ, and ranks at different depths would deadlock, so the first rank decides.
-        self._ranks = get_parallel().tp_group
-        decides = self._auto and self._ranks.rank_in_group == 0
-        self._policy = AutoPolicy(self._deepest) if decides else None
+        self._tp_group = get_parallel().tp_group
+        decides = self._auto and self._tp_group.rank_in_group == 0
+        self._policy = AutoPolicy(self._max_depth) if decides else None
         self._clock = RoundClock(self.device)
-        self._bursts = Bursts(self._deepest)
+        self._bursts = Bursts(self._max_depth)
 
     def init_cuda_graphs(self) -> None:
-        reason = undrafted.obstacle(self.target_worker.model_runner)
+        reason = undrafted.unsupported_reason(self.target_worker.model_runner)
         self._decodes_plainly = reason is None
         if reason and self.adaptive_controller is not None:
             logger.info("An undrafted round is a one-token verify, because %s.", reason)
@@ -81,13 +81,13 @@ class EagleWorker(EAGLEWorkerV2):
 
     def _decide(self, load: Load) -> tuple[int, int]:
         if not self._auto:
-            return self._deepest, 1
+            return self._max_depth, 1
         choice = self._policy.decide(load, self._bursts.drag()) if self._policy else (0, 0)
-        if self._ranks.world_size == 1:
+        if self._tp_group.world_size == 1:
             return choice
-        # Between the hosts, so the device is not waited for.
+        # The broadcast is on the CPU group, so it does not synchronise with the device.
         shared = torch.tensor(choice, device="cpu")
-        torch.distributed.broadcast(shared, self._ranks.ranks[0], self._ranks.cpu_group)
+        torch.distributed.broadcast(shared, self._tp_group.ranks[0], self._tp_group.cpu_group)
         depth, rounds = shared.tolist()
         return depth, rounds
 
@@ -103,11 +103,11 @@ class EagleWorker(EAGLEWorkerV2):
                 self._selector.depth = round_.depth
             self.activate_step_by_batch(len(requests))
 
-        # The lengths after this pass, if they do not depend on how many drafts are accepted.
         forward = super().forward_batch_generation
+        # The sequence lengths after this pass, or None if they depend on the drafts accepted.
         lengths = batch.seq_lens_cpu if mode == ForwardMode.EXTEND else None
         if mode.is_decode() and self.speculative_num_steps == 0:
-            undrafted.need_host_lengths(batch)
+            undrafted.ensure_host_lengths(batch)
             lengths = batch.seq_lens_cpu + 1
             forward = self._decode if self._decodes_plainly else forward
         result = forward(batch, *args, **kwargs)
@@ -129,8 +129,9 @@ class EagleWorker(EAGLEWorkerV2):
         result = undrafted.decode(self.target_worker, batch)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
-        # The scheduler waits on the drafter's event, but a K/V pass reads none of its tables. A
-        # decode server waits for the whole round, as a transfer could land on a freed slot.
+        # The scheduler waits on the drafter's event, but a K/V-only pass reads none of the
+        # scheduler's tables, so the target's event will do. Under PD disaggregation it must wait
+        # for the whole round, as a KV transfer could land on a freed slot.
         if drafter.kv_only and get_disagg().disaggregation_mode == "null":
             drafter.draft_runner.shared_read_done_event = target.shared_read_done_event
         with draft_tp_context(drafter.parallel_layout), draft_model_scope():

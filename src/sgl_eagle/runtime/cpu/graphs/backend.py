@@ -8,18 +8,18 @@ from unittest.mock import patch
 
 from sglang.srt.model_executor.runner_backend.base_graph_backend import BaseGraphBackend
 
-from sgl_eagle.runtime.cpu.graphs.capture import Graph
-from sgl_eagle.runtime.cpu.graphs.pool import Pool
+from sgl_eagle.runtime.cpu.graphs.capture import CpuGraph
+from sgl_eagle.runtime.cpu.graphs.pool import GraphMemoryPool
 from sgl_eagle.runtime.cpu.kernels import launch
 
-_POOL = Pool()
+_POOL = GraphMemoryPool()
 
 
 class CpuGraphBackend(BaseGraphBackend):
     supports_shared_read_events = False
 
     def __init__(self) -> None:
-        self._graphs: dict[Any, Graph] = {}
+        self._graphs: dict[Any, CpuGraph] = {}
 
     def prepare_capture_forward(self, model: Any, enable_compile: bool, **options: Any) -> Any:
         return super().prepare_capture_forward(model, False, **options)
@@ -36,11 +36,11 @@ class CpuGraphBackend(BaseGraphBackend):
     ) -> None:
         # What a model sets up on its first pass must stay out of the graph and its pool.
         if not self._graphs:
-            with patch.object(launch, "recorder", lambda *_: None):  # Its results are not needed.
+            with patch.object(launch, "recorder", lambda *_: None):  # Warm-up skips kernels.
                 forward_fn()
             if post_warmup_hook is not None:
                 post_warmup_hook()
-        self._graphs[shape_key] = Graph(forward_fn, _POOL)
+        self._graphs[shape_key] = CpuGraph(forward_fn, _POOL)
 
     def can_run(self, forward_batch: Any, shape_key: Any) -> bool:
         return shape_key in self._graphs

@@ -1,4 +1,4 @@
-"""Record what a function does to tensors, and do it again without the function.
+"""Capture a function's tensor operations, and replay them without running its Python.
 
 As in a CUDA graph, addresses, shapes and Python values are baked in, and to read a tensor on the
 host during capture is an error. A leaf is opaque, like a kernel: it is called again at each replay,
@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sgl_eagle.runtime.cpu.graphs.copies import launch_copies
-from sgl_eagle.runtime.cpu.graphs.pool import Pool
+from sgl_eagle.runtime.cpu.graphs.pool import GraphMemoryPool
 from sgl_eagle.runtime.cpu.kernels import launch
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ _ALLOCATIONS = {
     aten.new_empty,
     aten.new_empty_strided,
 }
-# These read a tensor without passing through torch's dispatcher.
+# These methods read a tensor without passing through torch's dispatcher.
 _HOST_METHODS = {name: getattr(Tensor, name) for name in ("tolist", "numpy", "cpu")}
 
 _recorder: "_Recorder | None" = None
@@ -44,7 +44,7 @@ class HostReadError(RuntimeError):
 
 
 def leaf(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Its results must have the same shapes at every replay."""
+    """Record `function` as one opaque call. Its outputs must keep their shapes at every replay."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _finish(collective: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_and_wait(collective: Any, *args: Any, **kwargs: Any) -> Any:
     """The caller's wait for a collective is Python, which a replay would leave out."""
     result = collective(*args, **kwargs)
     boxed = result[-1] if isinstance(result, tuple) else result
@@ -84,7 +84,7 @@ def _finish(collective: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: GraphMemoryPool) -> None:
         super().__init__()
         self._pool = pool
         self.steps: list[Callable[[], Any] | list[int]] = []
@@ -108,39 +108,39 @@ class _Recorder(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if op.namespace == "c10d":
-            return self.record(functools.partial(_finish, op), args, kwargs)
+            return self.record(functools.partial(_run_and_wait, op), args, kwargs)
         return self.record(op, args, kwargs)
 
     def record(self, function: Any, args: Any, kwargs: Any) -> Any:
         result, pool = function(*args, **kwargs), self._pool
-        places: list[Any] = []  # None for a result that is part of an argument
+        destinations: list[Any] = []  # None for a result that is part of an argument
         given = {_storage(each) for each in _tensors((args, kwargs))}
 
-        def place(tensor: Tensor) -> Tensor:
+        def move_to_pool(tensor: Tensor) -> Tensor:
             is_new = _storage(tensor) not in given
             if is_new:
                 tensor = pool.empty_like(tensor).copy_(tensor)
-            places.append(pool.address_of(tensor) if is_new else None)
+            destinations.append(pool.address_of(tensor) if is_new else None)
             return tensor
 
-        result = tree_map_only(Tensor, place, result)
+        result = tree_map_only(Tensor, move_to_pool, result)
         if launch_copies(function, args, result):
             return result
         args, kwargs = tree_map_only(Tensor, pool.address_of, (args, kwargs))
         call = functools.partial(function, *args, **kwargs)
-        if all(each is None for each in places):
+        if all(each is None for each in destinations):
             self.steps.append(call)
         elif isinstance(result, Tensor):
-            self.steps.append(lambda: places[0].copy_(call()))
+            self.steps.append(lambda: destinations[0].copy_(call()))
         else:
-            self.steps.append(lambda: _copy_all(places, _tensors(call())))
+            self.steps.append(lambda: _copy_all(destinations, _tensors(call())))
         return result
 
 
-def _copy_all(places: list[Tensor | None], tensors: list[Tensor]) -> None:
-    for place, tensor in zip(places, tensors, strict=True):
-        if place is not None:
-            place.copy_(tensor)
+def _copy_all(destinations: list[Tensor | None], tensors: list[Tensor]) -> None:
+    for destination, tensor in zip(destinations, tensors, strict=True):
+        if destination is not None:
+            destination.copy_(tensor)
 
 
 def _host_method(name: str) -> Callable[..., Any]:
@@ -163,10 +163,10 @@ def _recording(recorder: _Recorder | None) -> Iterator[None]:
         _recorder, launch.recorder = before
 
 
-class Graph:
+class CpuGraph:
     """Captures `function`. `outputs` is what it returned, which each replay fills anew."""
 
-    def __init__(self, function: Callable[[], Any], pool: Pool) -> None:
+    def __init__(self, function: Callable[[], Any], pool: GraphMemoryPool) -> None:
         from triton.runtime.interpreter import InterpretedFunction
 
         recorder = _Recorder(pool)

@@ -30,7 +30,7 @@ def launch_copies(op: Any, args: tuple[Any, ...], out: Any) -> bool:
             return False
     else:
         return False
-    if not all(_are_alike(*pair, gathers=index is not None) for pair in pairs):
+    if not all(_kernel_can_copy(*pair, gathers=index is not None) for pair in pairs):
         return False
     for to, source in pairs:
         size, table_rows = to.element_size(), -1 if index is None else len(source)
@@ -48,7 +48,7 @@ def launch_copies(op: Any, args: tuple[Any, ...], out: Any) -> bool:
     return True
 
 
-def _are_alike(to: Tensor, source: Any, gathers: bool) -> bool:
+def _kernel_can_copy(to: Tensor, source: Any, gathers: bool) -> bool:
     return (
         isinstance(source, Tensor)
         and to.dtype == source.dtype

@@ -16,7 +16,7 @@ from sgl_eagle.runtime.cpu.memory import lazy_zeros
 _SMALLEST_BLOCK = 4096
 
 
-class Pool:
+class GraphMemoryPool:
     def __init__(self) -> None:
         self._blocks: dict[int, Tensor] = {}  # by address
         self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size

@@ -39,8 +39,8 @@ def _rope(attention: Any) -> Any:
     return module.rope if isinstance(module, QKNormRope) else module
 
 
-def obstacle(model: Any, pool: Any) -> str | None:
-    """Why the kernels do not cover a drafter that `kv_only.obstacle` has let through."""
+def unsupported_reason(model: Any, pool: Any) -> str | None:
+    """Why the fused kernels cannot run a drafter that does support the K/V-only pass."""
     layer = _layer(model)
     attention, weight = layer.self_attn, layer.hidden_norm.weight
     norms = [layer.hidden_norm, *(model.fc_norm or ())]
@@ -65,8 +65,8 @@ def obstacle(model: Any, pool: Any) -> str | None:
 
 
 @functools.cache
-def _is_covered(model: Any) -> bool:
-    if reason := obstacle(model, get_token_to_kv_pool()):
+def _is_supported(model: Any) -> bool:
+    if reason := unsupported_reason(model, get_token_to_kv_pool()):
         logger.info("SGLang's kernels write the drafter's K and V, because %s.", reason)
     else:
         logger.info("Writing the drafter's K and V with the triton kernels.")
@@ -81,12 +81,12 @@ def write_kv(
     The result replaces that of the model's `forward`: the drafter's input state stands for both
     the hidden states and the auxiliary hidden states.
     """
-    has_images = forward_batch.mm_input_embeds is not None
-    if not uses_triton() or has_images or not len(input_ids) or not _is_covered(model):
+    is_multimodal = forward_batch.mm_input_embeds is not None
+    if not uses_triton() or is_multimodal or not len(input_ids) or not _is_supported(model):
         return None
     layer, embedding = _layer(model), model.embed_tokens
     state = _input_state(model, forward_batch.spec_info.hidden_states)
-    # A sharded embedding is summed across the ranks before its norm.
+    # A sharded embedding is all-reduced before its norm, so the kernel cannot do the lookup.
     ids, rows = (
         (None, embedding(input_ids)) if embedding.tp_size > 1 else (input_ids, embedding.weight)
     )

@@ -19,7 +19,7 @@ from torch import Tensor
 _DRAFTERS = ("LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM")
 
 
-def obstacle(runner: Any) -> str | None:
+def unsupported_reason(runner: Any) -> str | None:
     """Why this drafter needs its full pass, if it does."""
     parallel = get_parallel()
     config = runner.model_config
@@ -50,15 +50,15 @@ def project_kv(attention: Any, inputs: Tensor) -> Tensor:
         linear, queries = attention.fused_qkv_a_proj_with_mqa, attention.q_lora_rank
     if type(linear.quant_method) is UnquantizedLinearMethod:
         return torch.nn.functional.linear(inputs, linear.weight[queries:])
-    if hasattr(linear.quant_method, "apply_from"):  # It is packed.
+    if hasattr(linear.quant_method, "apply_from"):  # The CPU's packed weights have it.
         return linear.quant_method.apply_from(queries, inputs)
     return linear(inputs)[0][:, queries:]
 
 
 def store_kv(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: Any) -> None:
-    """For a Llama-style drafter."""
+    """Write a Llama-style drafter's K and V to its KV cache."""
     k, v = project_kv(attention, inputs).chunk(2, dim=-1)
-    _, k = attention.rotary_emb(positions, torch.empty_like(k), k)  # It insists on a query.
+    _, k = attention.rotary_emb(positions, torch.empty_like(k), k)  # RoPE needs a query.
     layer = attention.attn
     heads = (-1, layer.tp_k_head_num, layer.head_dim)
     slots = KVWriteLoc.for_batch(forward_batch)
@@ -68,7 +68,7 @@ def store_kv(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: A
 
 
 def store_latent(attention: Any, positions: Tensor, inputs: Tensor, forward_batch: Any) -> None:
-    """For an MLA drafter."""
+    """Write an MLA drafter's latent and its RoPE key to its KV cache."""
     row, rank = project_kv(attention, inputs)[:, None], attention.kv_lora_rank
     latent = attention.kv_a_layernorm(row[:, 0, :rank].contiguous())
     k = row[..., rank:].contiguous()
@@ -77,4 +77,5 @@ def store_latent(attention: Any, positions: Tensor, inputs: Tensor, forward_batc
 
 
 def no_draft(state: Tensor) -> LogitsProcessorOutput:
+    """The output of a K/V-only pass, which skips the LM head."""
     return LogitsProcessorOutput(next_token_logits=None, hidden_states=state)

@@ -1,4 +1,4 @@
-"""Running the drafter's K/V-only pass over any rows, from a graph if they fit one."""
+"""Runs the drafter's K/V-only pass over any rows, from a CUDA graph if they fit one."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class _NoAttention(AttentionBackend):
-    """The pass ends before attention, so it plans nothing and has no workspace."""
+    """The K/V-only pass ends before attention, so its backend needs no metadata or workspace."""
 
     def __init__(self, runner: Any) -> None:
         self.token_to_kv_pool = runner.token_to_kv_pool
@@ -25,7 +25,7 @@ class _NoAttention(AttentionBackend):
         return 1
 
 
-class _Graphs(EAGLEDraftExtendCudaGraphRunner):
+class _KVOnlyGraphRunner(EAGLEDraftExtendCudaGraphRunner):
     """SGLang's draft-extend graphs of width 1, with only the inputs that this pass reads."""
 
     kv_only = True
@@ -47,11 +47,11 @@ class KVPass:
     def __init__(self, drafter: Any) -> None:
         self._drafter = drafter
         self._attention = _NoAttention(drafter.draft_runner)
-        self._graphs: _Graphs | None = None
+        self._graphs: _KVOnlyGraphRunner | None = None
 
     def capture(self) -> None:
         """Call while the worker is set to depth 0."""
-        self._graphs = _Graphs(self._drafter, draft_extend_attn_backend=self._attention)
+        self._graphs = _KVOnlyGraphRunner(self._drafter, draft_extend_attn_backend=self._attention)
 
     def __call__(self, tokens: Tensor, positions: Tensor, slots: Tensor, states: Tensor) -> Tensor:
         """Each row has a KV slot, its position, the token after it and the target's states there.
@@ -60,13 +60,13 @@ class KVPass:
         """
         if self._graphs is not None and len(tokens) <= self._graphs.max_bs:
             return self._graphs.write(tokens, positions, slots, states)
-        nobody = slots[:0]
+        no_requests = slots[:0]
         batch = ForwardBatch(
             forward_mode=ForwardMode.DRAFT_EXTEND_V2,
             batch_size=0,
             input_ids=tokens,
-            req_pool_indices=nobody,
-            seq_lens=nobody,
+            req_pool_indices=no_requests,
+            seq_lens=no_requests,
             seq_lens_sum=0,
             out_cache_loc=slots,
             out_cache_loc_is_physical=True,

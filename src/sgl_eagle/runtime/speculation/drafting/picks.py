@@ -1,4 +1,4 @@
-"""How the drafter picks its tokens: with the target's noise, and in one kernel.
+"""How the drafter picks its tokens: with the target's Gumbel noise, and in one kernel.
 
 A round's first draft is picked after the prefill or the previous round, and the rest in the draft
 loop. Seeds come from SGLang's per-slot table, which a CUDA graph reads in place.
@@ -27,7 +27,7 @@ NOISE_VARIABLE = "SGL_EAGLE_DRAFT_NOISE"
 _SPARE_SLOTS = 256
 
 
-def _noise_strength() -> float:
+def _read_noise_strength() -> float:
     text = os.environ.get(NOISE_VARIABLE) or STRENGTH
     try:
         strength = float(text)
@@ -43,19 +43,21 @@ class DraftPicks(EagleDraftWorker):
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
         super().alloc_memory_pool(*args, **kwargs)
-        if BEFORE_1:  # It has no table of seeds, so it goes without the patch.
+        if BEFORE_1:  # 0.5.23 has no table of seeds, so `pick_drafts` is not applied to it.
             return
-        self._strength = _noise_strength()
-        self._table = self.draft_runner.sampling_params_pool.table.values
-        self._arrivals = self._table.new_zeros((self._table.shape[1] + _SPARE_SLOTS) * self.topk)
+        self._noise_strength = _read_noise_strength()
+        self._sampling_table = self.draft_runner.sampling_params_pool.table.values
+        self._arrival_counters = self._sampling_table.new_zeros(
+            (self._sampling_table.shape[1] + _SPARE_SLOTS) * self.topk
+        )
         self._can_pick = self.topk <= MAX_TOPK and draws_exactly()
         if self.topk > MAX_TOPK:
             logger.info("SGLang picks the drafts, because top-k is above %d.", MAX_TOPK)
 
     def picks_drafts(self, greedy: bool) -> bool:
-        """With no noise to add, only a kernel does better than SGLang's own code."""
+        """Whether we pick, not SGLang. With no noise to add, that pays only if a kernel does it."""
         has_kernel = uses_triton() or self._picks_natively()
-        return self._can_pick and (has_kernel or (not greedy and self._strength > 0))
+        return self._can_pick and (has_kernel or (not greedy and self._noise_strength > 0))
 
     def _picks_natively(self) -> bool:
         return kernels.native_pick is not None and self.topk == 1 and not uses_triton()
@@ -84,7 +86,7 @@ class DraftPicks(EagleDraftWorker):
     def pick_next(
         self, logits: Tensor, forward_batch: Any, chain: Tensor | None, step: int
     ) -> tuple[Tensor, Tensor]:
-        """Scores and target ids. Moves the batch on a position, and fills the chain's column."""
+        """Scores and target ids. Advances the positions, and fills column `step` of `chain`."""
         if self.draft_runner.model_config.model_is_mrope:
             forward_batch.mrope_positions.add_(1)
         slots = forward_batch.req_pool_indices[: len(logits) // self.topk]
@@ -95,10 +97,16 @@ class DraftPicks(EagleDraftWorker):
         self, logits: Tensor, positions: Tensor, slots: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor]:
         if self._picks_natively() and (native := kernels.native_pick):
-            tensors = (logits, positions, self.hot_token_id, self._table, slots)
-            return native(*tensors, self._strength, **options)
+            tensors = (logits, positions, self.hot_token_id, self._sampling_table, slots)
+            return native(*tensors, self._noise_strength, **options)
         pick = draft_pick if uses_triton() else draft_pick_reference
-        requests = (self._table, slots, self._arrivals)
+        requests = (self._sampling_table, slots, self._arrival_counters)
         return pick(
-            logits, positions, self.hot_token_id, *requests, self.topk, self._strength, **options
+            logits,
+            positions,
+            self.hot_token_id,
+            *requests,
+            self.topk,
+            self._noise_strength,
+            **options,
         )[:2]

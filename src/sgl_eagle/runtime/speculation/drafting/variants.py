@@ -1,4 +1,4 @@
-"""Inside the server: what SGLang's EAGLE-3 drafters lack. The check's config turns each part on."""
+"""EAGLE-3 variants that SGLang's models lack. A key in the drafter's config turns each on."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -23,14 +23,14 @@ from sglang.srt.utils import is_pin_memory_available
 from torch import Tensor
 
 from sgl_eagle.runtime import adapter
-from sgl_eagle.runtime.speculation.drafting.kv_only import obstacle
+from sgl_eagle.runtime.speculation.drafting.kv_only import unsupported_reason
 from sgl_eagle.runtime.speculation.drafting.kv_pass import KVPass
 from sgl_eagle.runtime.speculation.drafting.picks import DraftPicks
 
 logger = logging.getLogger(__name__)
 
 # While the server drafts, a prefill of more tokens than this is split: K and V now, and the last
-# positions later. That is one more pass. The GPU's figure is SGLang's, from an H200.
+# positions later. That costs one more pass. The GPU's threshold is SGLang's, from an H200.
 _SPLIT_TOKENS = {"cpu": 16, "cuda": 4096}
 
 
@@ -39,12 +39,12 @@ class DraftWorker(DraftPicks, EagleDraftWorker):
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
         super().alloc_memory_pool(*args, **kwargs)
-        if reason := obstacle(self.draft_runner):
+        if reason := unsupported_reason(self.draft_runner):
             logger.info("Undrafted rounds run the whole drafter, because %s.", reason)
             return
         self.can_skip_drafts = True
         self._write_kv = KVPass(self)
-        # Pipeline stages and a separate decode server expect the first draft from the prefill.
+        # Pipeline stages and a separate decode server need the first draft from the prefill.
         self._splits = get_parallel().pp_size == 1 and get_disagg().disaggregation_mode == "null"
         shape = len(self.req_to_token_pool.req_to_token), self.topk
         self._no_scores = torch.zeros(shape, dtype=torch.float32, device=self.device)
@@ -81,7 +81,7 @@ class DraftWorker(DraftPicks, EagleDraftWorker):
 
     def _draft_extend_for_decode(self, batch: ScheduleBatch, result: Any, **options: Any) -> None:
         if batch.return_hidden_states:
-            # Graphs share one pool, and a depth's drafter graphs are captured before its target's.
+            # CUDA graphs share a memory pool, and the drafter's are captured before the target's.
             # So the pass below may write over the target's output.
             result.logits_output.hidden_states = result.logits_output.hidden_states.clone()
         if not self.kv_only:
@@ -124,7 +124,8 @@ class DraftWorker(DraftPicks, EagleDraftWorker):
     def make_first_drafts(self, batch: ScheduleBatch, rows: list[int]) -> None:
         draft, index, runner = batch.spec_info, self._upload(rows), self.draft_runner
         last = _last_positions(batch, rows, index)
-        # The drafter's prefill graphs take the target's states, which are wider than these.
+        # The drafter's prefill graphs take the target's hidden states, which are wider than the
+        # drafter's input states that this pass starts from, so the pass runs eagerly.
         graphs, runner.prefill_cuda_graph_runner = runner.prefill_cuda_graph_runner, None
         try:
             first = adapter.extend_drafter(super(), last, draft.hidden_states[index])
@@ -154,7 +155,7 @@ def _last_positions(batch: ScheduleBatch, rows: list[int], index: Tensor) -> Sch
     last.return_logprob, last.multimodal_inputs = False, [None] * size
     last.extend_input_logprob_token_ids = last.decoding_reqs = None
     last.chunked_req_next_prompt_token = None
-    # Where ranks pad a batch for their MLPs, these hold its size.
+    # Where ranks pad a batch for MLP sync, these fields hold its token count.
     for name in ("global_num_tokens", "draft_global_num_tokens"):
         if getattr(batch, name, None) is not None:
             setattr(last, name, [size])
