@@ -51,6 +51,17 @@ def unpacked(wheel, tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="module")
+def small_wheel(wheel, tmp_path_factory):
+    """The real wheel's top-level modules and scheduler. A whole tree takes seconds to write."""
+    path = tmp_path_factory.mktemp("small") / wheel.path.name
+    with zipfile.ZipFile(wheel.path) as whole, zipfile.ZipFile(path, "w") as small:
+        for name in whole.namelist():
+            if name.count("/") == 1 or name.startswith("sglang/srt/managers/scheduler"):
+                small.writestr(name, whole.read(name))
+    return find_source(str(path))
+
+
 @pytest.fixture(autouse=True)
 def free_the_disk(cache):
     yield
@@ -87,10 +98,10 @@ def series(patch_of):
 
 
 @pytest.fixture
-def start_apply(wheel, series):
+def start_apply(series):
     with ExitStack() as stack:
 
-        def start_apply():
+        def start_apply(wheel):
             command = [sys.executable, "-c", APPLY, wheel.path, pickle.dumps(series).hex()]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             process = stack.enter_context(subprocess.Popen(command, **pipes))
@@ -177,7 +188,7 @@ def test_an_unsupported_version_is_refused_by_name(altered, series, cache):
 
 
 def test_a_kill_midway_publishes_nothing_and_is_swept(start_apply, wheel, series, cache):
-    process = start_apply()
+    process = start_apply(wheel)
     while not any(cache.glob("staging/*/new/sglang/*")):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.005)
@@ -190,8 +201,8 @@ def test_a_kill_midway_publishes_nothing_and_is_swept(start_apply, wheel, series
     assert list(cache.glob("staging/*")) == []
 
 
-def test_two_applies_at_once_build_one_tree(start_apply, cache):
-    processes = start_apply(), start_apply()
+def test_two_applies_at_once_build_one_tree(start_apply, small_wheel, cache):
+    processes = start_apply(small_wheel), start_apply(small_wheel)
     (first, first_log), (second, second_log) = (each.communicate() for each in processes)
     assert [process.returncode for process in processes] == [0, 0]
     (tree,) = (path for path in cache.glob("trees/*") if path.is_dir())
@@ -200,10 +211,10 @@ def test_two_applies_at_once_build_one_tree(start_apply, cache):
     assert find_damage(tree) is None
 
 
-def test_a_damaged_tree_is_rebuilt(wheel, series, capsys):
-    tree = patched_tree(wheel, series)
+def test_a_damaged_tree_is_rebuilt(small_wheel, series, capsys):
+    tree = patched_tree(small_wheel, series)
     scheduler = "srt/managers/scheduler.py"
     os.truncate(tree / "sglang" / scheduler, 1000)
-    assert patched_tree(wheel, series) == tree
+    assert patched_tree(small_wheel, series) == tree
     assert f"damaged (sglang/{scheduler} was changed); rebuilding" in capsys.readouterr().err
-    assert (tree / "sglang" / scheduler).read_bytes() == wheel.read(scheduler)
+    assert (tree / "sglang" / scheduler).read_bytes() == small_wheel.read(scheduler)
