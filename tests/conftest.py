@@ -1,5 +1,7 @@
+import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +13,31 @@ from support import older
 def pytest_configure():
     # A shell starts background jobs with Ctrl-C ignored, and our servers would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Each worker has one core, on which torch's threads would only wait for each other.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    from sgl_eagle.launch.server import tree_environment
+    from sgl_eagle.patching.source import find_source
+    from sgl_eagle.patching.tree import patched_tree
+    from support.forkserver import CPU_ENVIRONMENT, ForkServer
+    from support.servers import ENVIRONMENT
+
+    tree = patched_tree(find_source())
+    return ForkServer(tree_environment(tree, CPU_ENVIRONMENT) | ENVIRONMENT)
+
+
+@pytest.fixture(scope="module")
+def forked_servers(fork_server):
+    """In a module that uses this, CPU servers and our commands are forked, not exec'd."""
+    from support.forkserver import ForkingPopen
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ForkingPopen, "preloaded", fork_server)
+        patch.setattr(subprocess, "Popen", ForkingPopen)
+        yield
 
 
 @pytest.fixture(scope="session")
