@@ -10,14 +10,14 @@ is timed, so a busy machine gives the same figures.
 import argparse
 import asyncio
 import dataclasses
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from sgl_eagle.bench.report.intervals import ratio_of_sums
 from sgl_eagle.bench.sweep.workload import choose_prompts
 from sgl_eagle.client.http import Client
-from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.client.replies import read_meta_info
+from sgl_eagle.common.script import run_script
 from sgl_eagle.launch.options import Options, parse_options
 from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
@@ -32,10 +32,10 @@ class Generation(NamedTuple):
 async def ask(client: Client, bodies: list[dict]) -> list[Generation]:
     async with client:
         answers = await asyncio.gather(*(client.post("/v1/chat/completions", b) for b in bodies))
-    choices = [(a["choices"][0]["message"], a["choices"][0]["meta_info"]) for a in answers]
+    counts = map(read_meta_info, answers)
     return [
-        Generation(message["content"], meta["completion_tokens"] - 1, meta.get("spec_verify_ct", 0))
-        for message, meta in choices
+        Generation(answer["choices"][0]["message"]["content"], count.tokens, count.rounds)
+        for answer, count in zip(answers, counts, strict=True)
     ]
 
 
@@ -88,8 +88,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SglEagleError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+    run_script(main)

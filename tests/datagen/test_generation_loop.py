@@ -11,7 +11,7 @@ from sgl_eagle.client.http import RequestError
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.datagen.chat_template import UnusablePromptError
 from sgl_eagle.datagen.corpus import read_samples
-from sgl_eagle.datagen.generation_loop import DOUBTS_BEFORE_TRIAL
+from sgl_eagle.datagen.generation_loop import SUSPECTS_BEFORE_CANARY
 from sgl_eagle.datagen.sets import IdSet, SeenPrompts
 from support import generation
 from support.generation import StubGenerator, run_loop
@@ -62,7 +62,7 @@ def test_nothing_is_kept_once_reasoning_has_gone(tmp_path, total):
     with pytest.raises(SglEagleError, match="reasoning has gone missing"):
         run_loop(tmp_path / "c", StubGenerator(lambda _: next(calls) < 20), total)
     assert len(ids(tmp_path / "c")) == 20
-    assert next(calls) < 20 + 2 * DOUBTS_BEFORE_TRIAL
+    assert next(calls) < 20 + 2 * SUSPECTS_BEFORE_CANARY
 
 
 @pytest.mark.parametrize("error", [UnusablePromptError("too long"), RequestError("broken", 500)])

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from sgl_eagle.cli.main import main
 from sgl_eagle.client import http as client
 from sgl_eagle.datagen.corpus import read_header, read_samples
-from sgl_eagle.datagen.generation_loop import DOUBTS_BEFORE_TRIAL
+from sgl_eagle.datagen.generation_loop import SUSPECTS_BEFORE_CANARY
 from sgl_eagle.datagen.states import read_entries, read_manifest
 from sgl_eagle.train.model.network import Drafter
 from support import thinker
@@ -182,7 +182,7 @@ def test_reasoning_that_goes_missing_midway_stops_the_run(tmp_path, work, server
         assert drafter(*answering(work, url, out), "--concurrency=4") == 1
     assert "reasoning has gone missing" in capsys.readouterr().err
     # Four of the ten good replies were not samples, and a few bad ones can overtake the last.
-    assert 6 <= len(by_id(out)) < 6 + DOUBTS_BEFORE_TRIAL
+    assert 6 <= len(by_id(out)) < 6 + SUSPECTS_BEFORE_CANARY
     assert next(replies) < len(QUESTIONS)
     assert drafter(*answering(work, server.url, out)) == 0
     assert by_id(out) == by_id(corpus)

@@ -21,7 +21,7 @@ from sgl_eagle.datagen.generation_client import GeneratedSample
 # A sample's id, and its prompt unless the target is to invent one.
 Job = tuple[int, Prompt | None]
 
-DOUBTS_BEFORE_TRIAL = 16
+SUSPECTS_BEFORE_CANARY = 16
 SKIPS_NAMED = 10
 MISSING_REASONING = (
     "reasoning has gone missing: the server gave it before, and gives none now. Check its "
@@ -121,7 +121,7 @@ class GenerationLoop:
                 self._held.append(outcome)
                 if outcome.reasoned or not self._must_reason:
                     self._append_held()
-            if self._skips + len(self._held) >= DOUBTS_BEFORE_TRIAL:
+            if self._skips + len(self._held) >= SUSPECTS_BEFORE_CANARY:
                 await self._check_server()
 
     async def _check_server(self) -> None:

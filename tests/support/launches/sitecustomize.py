@@ -4,11 +4,14 @@ With SPOIL_SAMPLER set, the Triton sampler is also wrong on the last rank.
 """
 
 import os
+import runpy
 import sys
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 
 def _watch(interpreter):
+    runpy.run_path(Path(__file__).parents[1] / "interpreter.py")["patch_language_once_per_launch"]()
     run = interpreter.InterpretedFunction.run
 
     def watched(kernel, *arguments, **options):
