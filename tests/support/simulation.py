@@ -106,7 +106,7 @@ class Simulation:
         self._depth = None
 
     def _decide(self, load):
-        return self._policy.decide(load, self._bursts.drag())
+        return self._policy.decide(load, self._bursts.tail_penalty())
 
     def _accepted(self, rates, count):
         """`count` draws of the number of accepted drafts, in a chain with these rates."""

@@ -43,7 +43,9 @@ def served_folder(report: DrafterReport) -> Path:
     return folder
 
 
-def admit(folder: Path, target: Model, convention: str | None, eagle3: bool) -> DrafterReport:
+def require_good_drafter(
+    folder: Path, target: Model, convention: str | None, eagle3: bool
+) -> DrafterReport:
     """`serve`'s check: refuse a faulty drafter, and say what was found in any other."""
     has_config = not target.left_to_sglang and (target.locate() / "config.json").is_file()
     config = read_config(target.locate()) if has_config else {}

@@ -14,7 +14,7 @@ from safetensors.torch import load
 from tqdm import tqdm
 
 from sgl_eagle.checkpoint.builtin import builtin_drafter
-from sgl_eagle.checkpoint.loader import admit
+from sgl_eagle.checkpoint.loader import require_good_drafter
 from sgl_eagle.client.http import Client, RequestError, for_each
 from sgl_eagle.common.console import progress, say
 from sgl_eagle.common.errors import SglEagleError, UsageError
@@ -25,7 +25,8 @@ from sgl_eagle.datagen.corpus import Sample, read_header, read_samples
 from sgl_eagle.datagen.sets import IdSet
 from sgl_eagle.datagen.states import StatesWriter, check_folder, iter_entries
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
-from sgl_eagle.launch.private_server import serve_target, target_model
+from sgl_eagle.launch.plan import target_model
+from sgl_eagle.launch.private_server import serve_target
 
 CONCURRENCY = 16
 
@@ -66,7 +67,9 @@ def _layers(target: Options, num_layers: int, given: Sequence[int] | None) -> li
         else:
             drafter = Model(target.drafter, "drafter", target.drafter_revision, target.download_dir)
             folder = drafter.fetch()
-        if not (layers := admit(folder, model, target.convention, eagle3=True).layers):
+        if not (
+            layers := require_good_drafter(folder, model, target.convention, eagle3=True).layers
+        ):
             raise SglEagleError(f"cannot tell which layers {target.drafter} reads. Give --layers.")
         return layers
     if given and (len(set(given)) < len(given) or not all(0 <= n < num_layers - 1 for n in given)):

@@ -32,7 +32,8 @@ from sgl_eagle.datagen.generation_loop import (
 from sgl_eagle.datagen.sets import IdSet, SeenPrompts
 from sgl_eagle.datagen.settings import GenerateSettings
 from sgl_eagle.launch.options import Options
-from sgl_eagle.launch.private_server import serve_target, target_model
+from sgl_eagle.launch.plan import target_model
+from sgl_eagle.launch.private_server import serve_target
 
 CHECK_SECONDS = 120
 _REASONING_CHECKS = ("reasoning", "tags", "answers")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sgl_eagle.checkpoint.builtin import builtin_drafter
-from sgl_eagle.checkpoint.loader import admit, served_folder
+from sgl_eagle.checkpoint.loader import require_good_drafter, served_folder
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import UsageError
 from sgl_eagle.common.models import Model, has_weights
@@ -73,7 +73,9 @@ def _check_drafter(plan: Plan, folder: Path, target: Model) -> _FetchedDrafter:
     """Refuse a faulty EAGLE-3 drafter. Any other kind goes to SGLang as it is."""
     if plan.algorithm not in ("EAGLE3", "EAGLE", "NEXTN"):
         return _FetchedDrafter(folder, plan.algorithm)
-    report = admit(folder, target, plan.options.convention, eagle3=plan.algorithm == "EAGLE3")
+    report = require_good_drafter(
+        folder, target, plan.options.convention, eagle3=plan.algorithm == "EAGLE3"
+    )
     if report.layout is None:
         return _FetchedDrafter(folder, plan.algorithm)
     if plan.algorithm != "EAGLE3":

@@ -6,11 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from sgl_eagle.client.http import Client
 from sgl_eagle.launch.options import Options
-from sgl_eagle.launch.plan import target_model
 from sgl_eagle.launch.preflight import free_port
 from sgl_eagle.launch.prepare import prepare
-
-__all__ = ["serve_target", "target_model"]
 
 
 @contextlib.contextmanager

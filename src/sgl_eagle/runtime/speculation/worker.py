@@ -82,7 +82,7 @@ class EagleWorker(EAGLEWorkerV2):
     def _decide(self, load: Load) -> tuple[int, int]:
         if not self._auto:
             return self._max_depth, 1
-        choice = self._policy.decide(load, self._bursts.drag()) if self._policy else (0, 0)
+        choice = self._policy.decide(load, self._bursts.tail_penalty()) if self._policy else (0, 0)
         if self._tp_group.world_size == 1:
             return choice
         # The broadcast is on the CPU group, so it does not synchronise with the device.

@@ -13,7 +13,7 @@ def decode(bursts, requests, rounds):
             if start <= now < start + length
         }
         bursts.record(left)
-        penalties.append(bursts.drag())
+        penalties.append(bursts.tail_penalty())
     return penalties
 
 

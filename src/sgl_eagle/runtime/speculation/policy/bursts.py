@@ -48,7 +48,7 @@ class Bursts:
         self._ended = min(self._ended + 1, _WINDOW_REQUESTS)
         self._share_at_limit += (at_limit - self._share_at_limit) / self._ended
 
-    def drag(self) -> float:
+    def tail_penalty(self) -> float:
         """The share of its speed that the current batch will lose as it drains, per draft."""
         ends = self._plain_ends.values()
         middle = median_low(ends)
