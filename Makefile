@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 2
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -10,16 +11,19 @@ export PYTHONSAFEPATH := 1
 PACKAGE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '-e ".[cuda,dev]"' \
 	|| echo '-c constraints.txt -e ".[dev]"')
 
-.PHONY: serve test test-full lint setup gpu-bundle
+# A file's tests share its servers, so each file stays with one worker.
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+
+.PHONY: serve test test-fast test-full lint setup gpu-bundle
 
 serve: $(INSTALLED)  ## make serve ARGS="MODEL --port 8000"
 	exec $(BIN)/sgl-eagle serve $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
 
 test-full: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

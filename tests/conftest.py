@@ -17,6 +17,11 @@ def pytest_configure():
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name != "live")
+
+
 @pytest.fixture(scope="session")
 def fork_server():
     from sgl_eagle.launch.server import tree_environment

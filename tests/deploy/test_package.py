@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
 from support import older
-from support.servers import accepted, environment, launch
+from support.servers import ALL_CORES, accepted, environment, launch
 
 ROOT = Path(__file__).parents[2]
 # SGLang's requirements that serving text on a CPU does without. The [cuda] extra brings them all.
@@ -88,7 +88,7 @@ def test_a_plain_install_serves_with_no_further_step(tmp_path, request, source):
     try:
         subprocess.run([venv / "bin/pip", "install", "--quiet", spec], check=True)
         bare = {"SGL_EAGLE_CACHE": str(tmp_path / "cache"), "PATH": str(venv / "bin")}
-        with launch(tmp_path, [venv / "bin/sgl-eagle", "serve"], env=bare) as server:
+        with launch(tmp_path, [venv / "bin/sgl-eagle", "serve"], env=bare | ALL_CORES) as server:
             body = {"text": "1, 2, 3, 4,", "sampling_params": {"temperature": 0}}
             reply = server.post("/generate", body).json()
             assert reply["text"].startswith(" 5, 6, 7")

@@ -22,19 +22,13 @@ from support.servers import ENVIRONMENT
 
 # Long enough for the prefill to be split, so that the pass for K and V alone is tested too.
 PROMPT = list(range(10, 250, 8))
-# What a spawned scheduler would inherit. A forked one has imported SGLang before it is set.
-BEFORE_IMPORT = {
-    "TORCHDYNAMO_DISABLE": "1",
-    "SGLANG_NATIVE_MOVE_KV_CACHE": "1",
-    "OMP_NUM_THREADS": "1",
-}
 
 
 def run_engines(folder, launches):
     """For each name, the engine's reply and its drafter's passes."""
     jobs = []
     with pytest.MonkeyPatch.context() as patch:
-        for variable, value in (ENVIRONMENT | BEFORE_IMPORT).items():
+        for variable, value in ENVIRONMENT.items():
             patch.setenv(variable, value)
         for name, (target, case) in launches.items():
             path = layouts.write(folder / name, case.config, case.tensors, case.storage)

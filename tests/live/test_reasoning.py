@@ -14,6 +14,7 @@ from sgl_eagle.datagen.chat_template import Template
 from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.settings import GenerateSettings
 from support import thinker
+from support.forkserver import CPU_ENVIRONMENT
 from support.servers import COMMAND, launch, serve, sgl_eagle
 from support.templates import TEMPLATES
 from support.thinker import ANSWER, CALL, QUOTE, QUOTING, THOUGHT, TOOLS
@@ -55,7 +56,9 @@ def parserless(tmp_path_factory, model):
     command += ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", model[1]]
     command += ["--reasoning-parser", "none", "--enable-metrics"]
     folder = tmp_path_factory.mktemp("parserless")
-    with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up") as server:
+    with launch(
+        folder, command, env={"PYTHONPATH": tree, **CPU_ENVIRONMENT}, ready="fired up"
+    ) as server:
         yield server
 
 

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from sgl_eagle.launch.preflight import free_port
+from support.forkserver import COLD
 from support.servers import serve, sgl_eagle, survivors
 
 NOTICES = ("server_args={", "CPU device enabled", "Only CUDA")
@@ -95,9 +96,8 @@ def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
 
 
 def test_a_server_starts_quietly_needs_its_key_and_ends_cleanly_on_sigterm(tmp_path, tiny_llama):
-    # On a busy machine, threads that wait for each other could outlast the time that SIGTERM gives.
     flags = [tiny_llama[0], "--api-key=k", "--enable-metrics", "--num-continuous-decode-steps=2"]
-    with serve(tmp_path, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
+    with serve(tmp_path, *flags, env=COLD) as server:
         assert "off, for want of a drafter" in server.log
         # The start is quiet: it shows progress and warnings, and none of the routine notices.
         assert "Load weight end" in server.log

@@ -10,7 +10,6 @@ import pytest
 from support.servers import GRAPHS, OVERLAP, environment
 
 SOAK = Path(__file__).parents[2] / "benchmarks/scripts/soak.py"
-ENV = environment({"OMP_NUM_THREADS": "1"})  # Tiny GEMMs gain nothing from a second thread.
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,7 @@ def test_hostile_traffic_changes_no_output_and_leaks_no_slot(tiny_llama, flags):
     target, drafter = tiny_llama
     command = [sys.executable, SOAK, target, "--drafter", drafter, "--requests=120"]
     command += map(str, [*flags, *GRAPHS])
-    run = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=900)
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout + run.stderr[-6000:]
     result = json.loads(run.stdout)
     assert result["equal"] + result["refused"] + result["broken_off"] == 120

@@ -18,7 +18,17 @@ from sgl_eagle.kernels.support.catalog import KERNELS
 from sgl_eagle.launch.preflight import free_port
 from support import tiny
 from support.reference import Reference
-from support.servers import GRAPHS, LOOPBACK, OVERLAP, accepted, at_once, launch, serve, sgl_eagle
+from support.servers import (
+    ALL_CORES,
+    GRAPHS,
+    LOOPBACK,
+    OVERLAP,
+    accepted,
+    at_once,
+    launch,
+    serve,
+    sgl_eagle,
+)
 
 PROBE = Path(tiny.__file__).with_name("probe")
 LOGPROBS = {"return_logprob": True}
@@ -78,7 +88,6 @@ def switching(request, tmp_path_factory, tiny_llama):
     with contextlib.ExitStack() as stack:
         others = []
         if "two-nodes" in setup:
-            options["env"]["OMP_NUM_THREADS"] = "1"  # Each node would take all the cores.
             flags += ["--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"]
             second = serve(folder, *flags, "--node-rank", 1, ready="patched", **options)
             others.append(stack.enter_context(second))
@@ -328,7 +337,9 @@ def launcher(tmp_path_factory, tiny_llama):
         *("--max-total-tokens", 600, "--schedule-conservativeness", 0.1),
     ]
     folder = tmp_path_factory.mktemp("launcher")
-    with launch(folder, command, env={"PYTHONPATH": tree}, ready="fired up", gpus=1) as server:
+    with launch(
+        folder, command, env={"PYTHONPATH": tree, **ALL_CORES}, ready="fired up", gpus=1
+    ) as server:
         yield server
 
 

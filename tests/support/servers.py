@@ -32,19 +32,23 @@ CUDA_FLAGS = (
     "--cuda-graph-max-bs-prefill=64",
 )
 
+# The tests keep torch to one thread. A server with this takes its share of all cores.
+ALL_CORES = {"OMP_NUM_THREADS": None}
+
 OVERLAP = "--cpu-overlap-schedule"  # A GPU has it anyway.
 # Few graphs start sooner, and leave most batches padded and the largest without one.
 GRAPHS = ("--cuda-graph-bs-decode", 1, 4, 8)
 
 
 def environment(extra=None):
-    return {**os.environ, **ENVIRONMENT, **(extra or {})}
+    """A value of None in `extra` unsets that variable."""
+    variables = {**os.environ, **ENVIRONMENT, **(extra or {})}
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def cuda_environment(extra=None):
-    variables = ENVIRONMENT | CUDA_ENVIRONMENT
-    del variables["CUDA_VISIBLE_DEVICES"]
-    return {**os.environ, **variables, **(extra or {})}
+    visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    return environment({**CUDA_ENVIRONMENT, **visible, **(extra or {})})
 
 
 def has_gpus(count):
