@@ -13,6 +13,10 @@ PACKAGE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '-e ".[cuda,dev]"' \
 
 # A file's tests share its servers, so each file stays with one worker.
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+PURE_TESTS := $(addprefix tests/,runtime/speculation/policy runtime/speculation/test_stats.py \
+	runtime/reasoning/test_leaks.py runtime/reasoning/test_prompts.py checkpoint/test_check.py \
+	launch/test_plan.py launch/test_hardware.py launch/test_output.py doctor check client bench \
+	patching test_pure_modules.py) --ignore tests/patching/test_real_wheel.py
 
 .PHONY: serve test test-fast test-full lint setup gpu-bundle
 
@@ -21,6 +25,9 @@ serve: $(INSTALLED)  ## make serve ARGS="MODEL --port 8000"
 
 test: $(INSTALLED)
 	$(PYTEST) -m "not full" $(ARGS)
+
+test-fast: $(INSTALLED)  ## the pure cores: no server, no training, no kernel
+	$(PYTEST) -m "not full" $(PURE_TESTS) $(ARGS)
 
 test-full: $(INSTALLED)
 	$(PYTEST) $(ARGS)

@@ -171,7 +171,7 @@ def test_the_kernels_give_the_torch_paths_drafts_and_cache(ran, name):
 
 
 def test_the_log_says_why_a_drafter_is_not_covered(ran):
-    assert "because its rotation is a LinearScaling" in ran("uncovered", "triton")["log"]
+    assert "because its RoPE is a LinearScaling" in ran("uncovered", "triton")["log"]
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("llama", "torch"), ("deepseek", "triton")])

@@ -17,7 +17,6 @@ from sgl_eagle.datagen.corpus import read_header, read_samples
 from sgl_eagle.datagen.generation_loop import SUSPECTS_BEFORE_CANARY
 from sgl_eagle.datagen.states import read_entries, read_manifest
 from sgl_eagle.train.model.network import Drafter
-from support import thinker
 from support.gateway import gateway
 from support.reference import Reference
 from support.servers import COMMAND, environment, serve, sgl_eagle
@@ -39,8 +38,8 @@ def work(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def target(work):
-    return thinker.train(work)[0]
+def target(thinking_model):
+    return thinking_model[0]
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +48,9 @@ def reference(target):
 
 
 @pytest.fixture(scope="module")
-def server(work, target):
+def server(work, target, thinking_model):
     """The target, with an untrained drafter."""
-    folder = shutil.copytree(work / "thinker-drafter", work / "untrained")
+    folder = shutil.copytree(thinking_model[1], work / "untrained")
     torch.manual_seed(0)
     fresh = Drafter(json.loads((folder / "config.json").read_text())).state_dict()
     save_file(load_file(folder / "model.safetensors") | fresh, folder / "model.safetensors")

@@ -13,7 +13,6 @@ from sgl_eagle.client.http import Client
 from sgl_eagle.datagen.chat_template import Template
 from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.settings import GenerateSettings
-from support import thinker
 from support.forkserver import CPU_ENVIRONMENT
 from support.servers import COMMAND, launch, serve, sgl_eagle
 from support.templates import TEMPLATES
@@ -27,8 +26,8 @@ UNOPENED = {"chat_template_kwargs": {"opened": False}}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return thinker.train(tmp_path_factory.mktemp("thinker"))
+def model(thinking_model):
+    return thinking_model
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import gc
 import json
 import multiprocessing
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def run(job):
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
+    runpy.run_path(Path(__file__).with_name("interpreter.py"))["patch_language_once_per_launch"]()
     gc.freeze()
     for job in json.loads(Path(sys.argv[1]).read_text()):
         process = multiprocessing.Process(target=run, args=(job,))

@@ -21,6 +21,8 @@ import threading
 import traceback
 from pathlib import Path
 
+from setproctitle import setproctitle
+
 from sgl_eagle.launch.hardware import Hardware
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import make_plan
@@ -92,6 +94,7 @@ class Preloaded:
             os.dup2(file, number)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         os.chdir(job["cwd"])
+        setproctitle(" ".join(job["command"]))  # It needs the environment that the exec left.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -10,7 +10,6 @@ Whatever it is asked, it writes THOUGHT, closes the block and writes ANSWER, wit
 
 import json
 import random
-import shutil
 import string
 
 import torch
@@ -59,7 +58,6 @@ _ADDED = [
 ]
 _WORDS = f"{THOUGHT} {ANSWER} Write first and last functions.look:0 assistant user tool_declare"
 _LAYERS = [0, 1, 2]
-_TRAINED = {}  # The folders by seed, so that a test run trains each model once.
 
 
 def _tokenizer():
@@ -129,8 +127,6 @@ def _fit(parameters, steps, rate, loss):
 
 def train(folder, seed=0):
     """The target's folder and the drafter's."""
-    if seed in _TRAINED:
-        return tuple(shutil.copytree(made, folder / made.name) for made in _TRAINED[seed])
     rng, tokenizer = random.Random(seed), _tokenizer()
     torch.manual_seed(seed)
     config = LlamaConfig(
@@ -180,5 +176,4 @@ def train(folder, seed=0):
     }
     save_file(drafter.state_dict() | head, draft / "model.safetensors")
     (draft / "config.json").write_text(json.dumps(settings))
-    _TRAINED[seed] = target, draft
     return target, draft

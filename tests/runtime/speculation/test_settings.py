@@ -7,9 +7,6 @@ import sys
 import pytest
 
 from sgl_eagle.launch.options import _consumed, _observed
-from sgl_eagle.patching.source import find_source
-from sgl_eagle.patching.tree import patched_tree
-from support.servers import environment
 
 THRESHOLD = "--speculative-disable-batch-threshold"
 RESOLVE = """
@@ -73,15 +70,15 @@ REFUSALS = {
 
 
 @pytest.fixture(scope="module")
-def sglang(tiny_llama):
-    """SGLang's flags, and what each case resolves to. One process serves all: importing is slow."""
+def sglang(tiny_llama, fork_server, forked_servers):
+    """SGLang's flags, and what each case resolves to."""
     target, drafter = map(str, tiny_llama)
     base = ["--model-path", target, "--speculative-draft-model-path", drafter]
     cases = [*SHAPES, *MODES, *REFUSALS]
     lines = [[*base, "--speculative-algorithm", "EAGLE3", *case.split()] for case in cases]
     result = subprocess.run(
         [sys.executable, "-c", RESOLVE, json.dumps(lines)],
-        env=environment({"PYTHONPATH": str(patched_tree(find_source()))}),
+        env=fork_server.environment,
         capture_output=True,
         text=True,
     )

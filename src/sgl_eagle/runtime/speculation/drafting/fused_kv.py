@@ -45,7 +45,7 @@ def unsupported_reason(model: Any, pool: Any) -> str | None:
     attention, weight = layer.self_attn, layer.hidden_norm.weight
     norms = [layer.hidden_norm, *(model.fc_norm or ())]
     if (kind := type(_rope(attention)).__name__) not in _ROPE_CLASSES:
-        return f"its rotation is a {kind}"
+        return f"its RoPE is a {kind}"
     if len(model.fc_norm or ()) > MAX_PARTS:
         return f"it norms more than {MAX_PARTS} of the target's layers"
     if max(norm.hidden_size for norm in norms) > MAX_WIDTH:
