@@ -9,7 +9,6 @@ is timed, so a busy machine gives the same figures.
 
 import argparse
 import asyncio
-import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +18,7 @@ from sgl_eagle.client.http import Client
 from sgl_eagle.client.replies import read_meta_info
 from sgl_eagle.common.script import run_script
 from sgl_eagle.launch.options import Options, parse_options
-from sgl_eagle.launch.preflight import free_port
-from sgl_eagle.launch.prepare import prepare
+from sgl_eagle.launch.private_server import private_server
 
 
 class Generation(NamedTuple):
@@ -40,12 +38,8 @@ async def ask(client: Client, bodies: list[dict]) -> list[Generation]:
 
 
 def run(options: Options, strength: float, batches: list[list[dict]]) -> list[list[Generation]]:
-    rest = ("--log-level=warning", *options.rest)
-    options = dataclasses.replace(options, speculation="on", port=free_port(), rest=rest)
-    _, server = prepare(options, {"SGL_EAGLE_DRAFT_NOISE": str(strength)})
-    with server:
-        server.wait_until_ready()
-        return [asyncio.run(ask(Client(server.url, options.api_key), batch)) for batch in batches]
+    with private_server(options, {"SGL_EAGLE_DRAFT_NOISE": str(strength)}) as url:
+        return [asyncio.run(ask(Client(url, options.api_key), batch)) for batch in batches]
 
 
 def compare(replies: list[Generation], baseline: list[Generation]) -> str:
@@ -68,7 +62,7 @@ def main() -> None:
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--strengths", type=float, nargs="+", default=[0.0, 0.75, 1.0])
     arguments, rest = parser.parse_known_args()
-    options = parse_options(rest)
+    options = parse_options([*rest, "--speculation=on", "--log-level=warning"])
     prompts = choose_prompts(arguments.prompts, seed=0)[0][: arguments.requests]
     shared = {
         "max_tokens": arguments.max_tokens,

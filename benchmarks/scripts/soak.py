@@ -14,7 +14,6 @@ import json
 import random
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -22,8 +21,7 @@ import psutil
 from sgl_eagle.client.http import Client, RequestError
 from sgl_eagle.common.console import progress
 from sgl_eagle.launch.options import parse_options
-from sgl_eagle.launch.preflight import free_port
-from sgl_eagle.launch.prepare import prepare
+from sgl_eagle.launch.private_server import private_server
 
 SMALL_POOL_FLAGS = (
     "--speculative-disable-batch-threshold=4 --page-size=4 --chunked-prefill-size=64 "
@@ -167,21 +165,14 @@ async def soak(url: str, plain_url: str, requests: int, processes: list[psutil.P
     }
 
 
-@contextlib.contextmanager
-def serve(*flags: str) -> Iterator[str]:
-    _, server = prepare(parse_options([*flags, f"--port={free_port()}"]))
-    with server:
-        server.wait_until_ready()
-        yield server.url
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--requests", type=int, default=2000)
     arguments, flags = parser.parse_known_args()
-    with serve(*flags, *SMALL_POOL_FLAGS.split()) as url:
+    with private_server(parse_options([*flags, *SMALL_POOL_FLAGS.split()])) as url:
         processes = psutil.Process().children(recursive=True)
-        with serve(*flags, "--speculation=off", "--log-level=warning") as plain_url:
+        plain = parse_options([*flags, "--speculation=off", "--log-level=warning"])
+        with private_server(plain) as plain_url:
             result = asyncio.run(soak(url, plain_url, arguments.requests, processes))
     print(json.dumps(result, indent=2))
     return int(any(result[fault] for fault in ("different", "lost", "kv_slots_held")))

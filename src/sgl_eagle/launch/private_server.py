@@ -1,4 +1,4 @@
-"""The target's server, as the drafter commands run it: private, and with a quiet log."""
+"""Servers that a command or a benchmark starts for itself, on a free loopback port."""
 
 import contextlib
 import dataclasses
@@ -11,16 +11,22 @@ from sgl_eagle.launch.prepare import prepare
 
 
 @contextlib.contextmanager
-def serve_target(
-    options: Options, *flags: str, environment: Mapping[str, str] | None = None
-) -> Iterator[Client]:
-    """Serve on a free loopback port, and speculate only if the user gave a drafter."""
-    rest = ("--log-level=warning", *options.rest, *flags)
-    speculation = options.speculation if options.drafter else "off"
-    private = dataclasses.replace(
-        options, speculation=speculation, host="127.0.0.1", port=free_port(), rest=rest
-    )
+def private_server(options: Options, environment: Mapping[str, str] | None = None) -> Iterator[str]:
+    """Yields the server's address once it is ready."""
+    private = dataclasses.replace(options, host="127.0.0.1", port=free_port())
     _, server = prepare(private, environment)
     with server:
         server.wait_until_ready()
-        yield Client(server.url, options.api_key)
+        yield server.url
+
+
+@contextlib.contextmanager
+def serve_target(
+    options: Options, *flags: str, environment: Mapping[str, str] | None = None
+) -> Iterator[Client]:
+    """For the drafter commands. Its log is quiet, and it speculates only with --drafter."""
+    rest = ("--log-level=warning", *options.rest, *flags)
+    speculation = options.speculation if options.drafter else "off"
+    quiet = dataclasses.replace(options, speculation=speculation, rest=rest)
+    with private_server(quiet, environment) as url:
+        yield Client(url, options.api_key)
