@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -20,6 +21,7 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """The long files go first, so that the workers end together."""
     items.sort(key=lambda item: item.path.parent.name != "live")
+    gc.freeze()  # Or every later collection would walk all that the tests have imported.
 
 
 @pytest.fixture(scope="session")

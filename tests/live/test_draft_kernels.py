@@ -1,5 +1,6 @@
 """The drafter's kernels and its noise in a running engine, against the torch path."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -16,12 +17,9 @@ from sgl_eagle.launch.prepare import prepare
 from support import layouts, tiny
 from support.servers import ENVIRONMENT, GRAPHS, OVERLAP, accepted
 
-pytestmark = pytest.mark.full
-
 BEFORE_IMPORT = {
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_NATIVE_MOVE_KV_CACHE": "1",
-    "OMP_NUM_THREADS": "1",
     "TRITON_INTERPRET": "1",
 }
 ALL_KERNELS = ["draft_pick", "norm_concat", "rope_store"]
@@ -43,7 +41,13 @@ ONLY_NOISE = [
         {"max_new_tokens": 9, "sampling_seed": 3},
     )
 ]
-COMPARED = ["llama", "tree", "tp2", "deepseek", "qwen3", "uncovered"]
+# The fused K/V pass of both kinds of drafter is in `make test`.
+QUICK = [(name, kernels) for name in ("llama", "deepseek") for kernels in ("torch", "triton")]
+COMPARED = [
+    "llama",
+    "deepseek",
+    *(pytest.param(name, marks=pytest.mark.full) for name in ("tree", "tp2", "qwen3", "uncovered")),
+]
 
 
 def edited(folder, copy, edit=lambda name, tensor: tensor, **config):
@@ -101,26 +105,15 @@ def launches(folder, target, drafter):
     }
 
 
-@pytest.fixture(scope="module")
-def ran(tmp_path_factory, tiny_llama):
-    """The replies of an engine, and what was seen inside it."""
-    folder, jobs = tmp_path_factory.mktemp("drafting"), []
+def run_engines(folder, engines):
+    jobs = []
     with pytest.MonkeyPatch.context() as patch:
         for variable, value in (ENVIRONMENT | BEFORE_IMPORT).items():
             patch.setenv(variable, value)
-        for key, (target, drafter, flags, samplings) in launches(folder, *tiny_llama).items():
-            flags = [
-                target,
-                "--drafter",
-                drafter,
-                "--kernels",
-                key[1],
-                "--port",
-                free_port(),
-                *flags,
-            ]
+        for key, (target, drafter, flags, samplings) in engines.items():
+            flags = [target, "--drafter", drafter, f"--kernels={key[1]}", *flags]
             flags += ["--speculation=on", "--max-total-tokens=512", "--skip-tokenizer-init"]
-            flags += [OVERLAP, *GRAPHS]
+            flags += [f"--port={free_port()}", OVERLAP, *GRAPHS]
             plan, server = prepare(parse_options([*map(str, flags)]))
             samplings = [sampling | {"ignore_eos": True} for sampling in samplings]
             noise = {"SGL_EAGLE_DRAFT_NOISE": "0" if "silent" in key else ""}
@@ -139,10 +132,22 @@ def ran(tmp_path_factory, tiny_llama):
             )
     (folder / "jobs.json").write_text(json.dumps(jobs))
     command = [sys.executable, Path(tiny.__file__).with_name("drafting.py"), folder / "jobs.json"]
-    with (folder / "log").open("w") as log:
+    with (folder / "log").open("a") as log:
         subprocess.run(command, env=server._environment, stdout=log, stderr=log, timeout=1800)
 
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory, tiny_llama):
+    """The replies of an engine, and what was seen inside it."""
+    folder = tmp_path_factory.mktemp("drafting")
+    engines = launches(folder, *tiny_llama)
+
+    @functools.cache
+    def run_group(quick):
+        run_engines(folder, {key: each for key, each in engines.items() if (key in QUICK) == quick})
+
     def result(*key):
+        run_group(key in QUICK)
         log, replies = (folder / "log").read_text(), folder / "-".join([*key, "replies"])
         assert replies.exists(), log[-6000:]
         seen = torch.load(folder / "-".join([*key, "seen"]))
@@ -170,15 +175,18 @@ def test_the_kernels_give_the_torch_paths_drafts_and_cache(ran, name):
     assert (found["kv_only_rounds"] > 0) == (name != "tree")
 
 
+@pytest.mark.full
 def test_the_log_says_why_a_drafter_is_not_covered(ran):
     assert "because its RoPE is a LinearScaling" in ran("uncovered", "triton")["log"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "kernels"), [("llama", "torch"), ("deepseek", "triton")])
 def test_plain_weights_as_on_a_gpu_give_the_same_cache(ran, name, kernels):
     assert_same_drafter(ran(name, kernels, "unpacked"), ran(name, "torch"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_where_only_the_noise_decides_every_draft_is_accepted(ran, kernels):
     """So the seed, the position and the token ids are the target's, at every step of a round."""
@@ -187,6 +195,7 @@ def test_where_only_the_noise_decides_every_draft_is_accepted(ran, kernels):
         assert reply["meta_info"]["spec_verify_ct"] == (len(reply["output_ids"]) - 1) / 4
 
 
+@pytest.mark.full
 def test_without_the_noise_the_output_is_the_same_and_takes_longer(ran):
     shared, silent = ran("flat", "torch")["replies"], ran("flat", "torch", "silent")["replies"]
     assert [r["output_ids"] for r in silent[::2]] == [r["output_ids"] for r in shared[::2]]

@@ -185,11 +185,13 @@ class ForkingPopen(_Popen):
 def _serve():
     tests = socket.socket(fileno=os.dup(0))
     preloaded = Preloaded(dict(os.environ))
+    gc.disable()
     for module in _PRELOADED:
         importlib.import_module(module)
     preloaded.set_by_imports = dict(os.environ.items() - preloaded.environment.items())
     ForkingPopen.preloaded, subprocess.Popen = preloaded, ForkingPopen
     gc.freeze()
+    gc.enable()
     while True:
         job, files, _, _ = socket.recv_fds(tests, _MESSAGE_BYTES, 3)
         if not job:
