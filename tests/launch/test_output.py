@@ -97,3 +97,12 @@ def test_a_start_at_debug_level_hides_nothing(tmp_path, flags):
     flags = flags.format(yaml=tmp_path / "c.yaml").split()
     assert shown(flags, Hardware()) == shown(flags, GPU) == ROUTINE + OTHER_HARDWARE + WARNINGS
     assert "PYTHONWARNINGS" not in make_plan(parse_options(flags), Hardware()).environment
+
+
+def test_a_progress_bar_is_hidden_unless_a_message_broke_into_it():
+    output, log = filtered("", make_plan(parse_options([]), GPU).hidden_notices)
+    bar = "\r  0%|   | 0/2 [00:00<?, ?it/s]\rCapturing batches: 100%|###| 2/2 [00:01, 2it/s] "
+    broken = [f"{bar}[2026-01-01 00:00:00] Out of memory\n", f"{bar}UserWarning: see [1]\n"]
+    for line in (f"{bar}\n", *broken):
+        output.feed(line)
+    assert log.getvalue() == "".join(broken)

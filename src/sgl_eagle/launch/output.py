@@ -21,8 +21,14 @@ ROUTINE_NOTICES = (
     r"AdaptiveSpeculativeParams initialized: ",
     r"Init Unified Radix Cache\. |Tree cache initialized: ",
     r"INFO: +(Started server process|Waiting for application startup|Application startup complete)",
+    r"Engine startup timings |Init parallel ends\. ",
+    # A bar reaches us only once it is full. One that another message broke into is shown.
+    r"(\r(Capturing batches|Multi-thread loading shards:| +0%)[^\r[]*\[[^]]*\] *)+$",
+    # SGLang's warm-up request.
+    r'INFO: +\S+ - "(GET /model_info|POST /generate|POST /freeze_gc) HTTP/1\.1" 200 ',
+    r"Prefill batch, ",
     # Our own polling, until the server is ready.
-    r'INFO: +\S+ - "GET /ready HTTP/1\.1" 503 ',
+    r'INFO: +\S+ - "GET /ready HTTP/1\.1" (503|200) ',
     # SGLang 0.5.23 takes our variables for old spellings of its own.
     r".*: UserWarning: Environment variable SGL_EAGLE_\w+ is deprecated",
 )
@@ -36,6 +42,8 @@ CPU_NOTICES = (
     r"Non-overlap \(synchronous\) spec v2 is used ",
     r"SPECULATIVE_MOE_\w+ is not initialized, using ",
     r"Memory baseline taken\. |Memory pool end\. ",
+    # On a GPU these report what each graph takes of its memory.
+    r"Capture (draft \w+ CUDA graph (begin|end)|target \w+ cpu graph end)\. ",
 )
 
 
