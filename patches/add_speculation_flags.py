@@ -21,7 +21,13 @@ PATCH = Patch(
             """,
         ),
         Append(
-            file=FIELDS, scope="Spec", code="eagle_memory_budget: flags.MemoryBudgetFlag = None"
+            file=FIELDS,
+            scope="Spec",
+            code="""
+                eagle_memory_budget: flags.MemoryBudgetFlag = None
+                eagle_copy_drafts: flags.CopyDraftsFlag = None
+                eagle_wide_depths: flags.WideDepthsField = None
+            """,
         ),
         InsertBefore(
             file="srt/arg_groups/speculative_hook.py",

@@ -30,6 +30,17 @@ KernelsFlag = Annotated[
         choices=["triton", "torch"],
     ),
 ]
+CopyDraftsFlag = Annotated[
+    str | None,
+    Arg(
+        help="Also draft by copying from earlier in the request. Default: on where it can run.",
+        choices=["on", "off"],
+    ),
+]
+WideDepthsField = Annotated[
+    list[int] | None,
+    Arg(help="The depths that only copies fill. Argument resolution sets it.", no_cli=True),
+]
 MemoryBudgetFlag = Annotated[
     float | None,
     "The GiB of each GPU that speculation's graphs and workspaces may take. Default: 3.",
