@@ -12,6 +12,7 @@ from sgl_eagle.memory.speculation import (
     Serving,
     Speculation,
     default_graph_sizes,
+    sizes_serving,
 )
 from support.large_models import DRAFTER_KINDS, TARGETS, drafter_config
 
@@ -71,3 +72,11 @@ def test_sglangs_graph_sizes():
     assert default_graph_sizes(20, speculates=False) == [1, 2, 4, 8, 12, 16, 20]
     assert default_graph_sizes(11, speculates=True) == [1, 2, 3, 4, 5, 6, 7, 8, 10, 11]
     assert [len(default_graph_sizes(512, each)) for each in (False, True)] == [52, 67]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_drafted_batch_finds_its_graph_and_no_larger_one_is_captured(seed):
+    rng = random.Random(seed)
+    sizes, threshold = sorted(rng.sample(range(1, 40), rng.randint(1, 8))), rng.randint(1, 45)
+    needed = {min(s for s in sizes if s >= n) for n in range(1, min(threshold, sizes[-1]) + 1)}
+    assert sizes_serving(sizes, threshold) == sorted(needed)

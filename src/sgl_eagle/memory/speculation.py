@@ -47,6 +47,11 @@ def up_to(sizes: Sequence[int], limit: int) -> list[int]:
     return sorted({min(size, limit) for size in sizes})
 
 
+def sizes_serving(sizes: Sequence[int], batch: int) -> list[int]:
+    """Those of the sorted `sizes` that batches up to `batch` replay. One is padded to the next."""
+    return list(sizes[: bisect.bisect_left(sizes, batch) + 1])
+
+
 @dataclass(frozen=True)
 class Serving:
     """The target as it is served, on one GPU."""
@@ -198,7 +203,7 @@ class Speculation:
         if not self.switches:
             target = replace(target, request_limit=batch)
         undrafted = up_to(target.graph_sizes, target.request_limit)
-        sizes = undrafted[: bisect.bisect_left(undrafted, batch) + 1]
+        sizes = sizes_serving(undrafted, batch)
         buffers = self._buffers(sizes, undrafted)
         graphs = replace(self, target=target)._graphs(sizes, undrafted)
         if batch > max(sizes, default=0):

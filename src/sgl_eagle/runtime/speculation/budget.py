@@ -9,7 +9,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
-from sgl_eagle.common.draft_shape import DEFAULT_DEPTH
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM, DEFAULT_DEPTH, widest_batch
 from sgl_eagle.memory.model_specs import model_spec
 from sgl_eagle.memory.speculation import (
     DEFAULT_BUDGET_GIB,
@@ -18,9 +18,9 @@ from sgl_eagle.memory.speculation import (
     Serving,
     Speculation,
     default_request_limit,
+    sizes_serving,
 )
 from sgl_eagle.runtime.adapter import BEFORE_1
-from sgl_eagle.runtime.speculation.policy.depths import graph_sizes
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ BUDGET = "--speculation-memory"
 
 
 def is_budgeted(spec: Any) -> bool:
-    is_eagle = spec.speculative_algorithm in ("EAGLE", "EAGLE3")
-    return is_eagle and not spec.enable_multi_layer_eagle and not BEFORE_1
+    is_counted = spec.speculative_algorithm in ("EAGLE", "EAGLE3", COPY_ALGORITHM)
+    return is_counted and not spec.enable_multi_layer_eagle and not BEFORE_1
 
 
 def needs_request_limit(server_args: Any) -> bool:
@@ -51,7 +51,12 @@ def trim_graph_sizes(sizes: list[int], width: int | None = None) -> list[int]:
 
     spec = get_spec()
     depth = spec.speculative_num_steps if width is None else width - 1
-    return graph_sizes(sizes, depth, spec.speculative_disable_batch_threshold)
+    threshold = spec.speculative_disable_batch_threshold
+    if depth and threshold is not None:
+        sizes = sizes_serving(sizes, threshold)
+    if not BEFORE_1 and depth in (spec.eagle_wide_depths or ()):
+        sizes = sizes_serving(sizes, widest_batch(depth))
+    return sizes
 
 
 def warm_up_batch(model_runner: Any, requests: int) -> int:

@@ -1,15 +1,6 @@
 import itertools
-import random
 
-import pytest
-
-from sgl_eagle.runtime.speculation.policy.depths import (
-    Load,
-    Round,
-    Schedule,
-    batch_bucket,
-    graph_sizes,
-)
+from sgl_eagle.runtime.speculation.policy.depths import Load, Round, Schedule, batch_bucket
 
 
 def test_only_a_batch_larger_than_the_threshold_is_not_drafted():
@@ -30,12 +21,3 @@ def test_buckets_of_batch_size_are_consecutive_and_end_at_powers_of_two():
     buckets = [[*sizes] for _, sizes in itertools.groupby(range(1, 65), batch_bucket)]
     assert [bucket[-1] for bucket in buckets] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]
     assert [batch_bucket(bucket[0]) for bucket in buckets] == list(range(12))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_drafted_batch_finds_its_graph_and_no_larger_one_is_captured(seed):
-    rng = random.Random(seed)
-    sizes, threshold = sorted(rng.sample(range(1, 40), rng.randint(1, 8))), rng.randint(1, 45)
-    needed = {min(s for s in sizes if s >= n) for n in range(1, min(threshold, sizes[-1]) + 1)}
-    assert graph_sizes(sizes, rng.randint(1, 7), threshold) == sorted(needed)
-    assert graph_sizes(sizes, 0, threshold) == graph_sizes(sizes, 3, None) == sizes

@@ -12,13 +12,6 @@ def candidate_depths(deepest: int, auto: bool) -> list[int]:
     return list(range(deepest + 1)) if auto else [0, deepest]
 
 
-def graph_sizes(sizes: list[int], depth: int, threshold: int | None) -> list[int]:
-    """Those of the sorted `sizes` that `depth` can replay. A batch is padded up to the next."""
-    if depth == 0 or threshold is None:
-        return sizes
-    return sizes[: sum(size < threshold for size in sizes) + 1]
-
-
 def batch_bucket(size: int) -> int:
     """The index of the bucket: 1, 2, 3, 4, 5-6, 7-8, 9-12, 13-16, 17-24 and so on."""
     dropped_bits = max(0, (size - 1).bit_length() - 2)
