@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import accept, draft_pick, norm_concat, rope_store, sample, verify_attention
+from .. import accept, copy_drafts, draft_pick, norm_concat, rope_store, sample, verify_attention
 from .kernel import Kernel, MlaShape, Shape
 
 # What a server with no drafter launches.
@@ -15,7 +15,7 @@ DRAFTING_KERNELS = (
     norm_concat.KERNEL,
     rope_store.KERNEL,
 )
-KERNELS: tuple[Kernel, ...] = (*DRAFTING_KERNELS, verify_attention.KERNEL)
+KERNELS: tuple[Kernel, ...] = (*DRAFTING_KERNELS, verify_attention.KERNEL, copy_drafts.KERNEL)
 
 # 64 heads at TP 8, with either kind of cache.
 _MLA_BF16, _MLA_FP8 = (

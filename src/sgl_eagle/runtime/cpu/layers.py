@@ -10,7 +10,7 @@ from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from torch import Tensor, nn
 
 from sgl_eagle.runtime.cpu import linear
-from sgl_eagle.runtime.cpu.kernels import picks, rowwise
+from sgl_eagle.runtime.cpu.kernels import copy_drafts, picks, rowwise
 from sgl_eagle.runtime.speculation import kernels
 
 
@@ -65,6 +65,7 @@ def prepare_model(model: nn.Module, is_drafter: bool) -> None:
     Layers of other kinds, or of another dtype than float32, keep SGLang's own torch code.
     """
     kernels.native_pick = picks.draft_pick
+    kernels.native_copy = copy_drafts.copy_drafts
     for layer in model.modules():
         if _is_plain_norm(layer):
             layer.forward = partial(_rms_norm, layer)

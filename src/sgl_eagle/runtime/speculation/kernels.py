@@ -6,8 +6,9 @@ from typing import Any
 from sglang.srt.runtime_context import get_device, get_spec
 
 _fallen_back = False
-# A device without Triton may set its own kernel for picking a chain's drafts.
+# A device without Triton may set its own kernels for picking a chain's drafts and for copying.
 native_pick: Callable[..., Any] | None = None
+native_copy: Callable[..., Any] | None = None
 
 
 def uses_triton() -> bool:
