@@ -181,7 +181,7 @@ def search_suffix_kernel(
     row_ptr, length, _ = _locate_row(table_ptr, rows_ptr, lengths_ptr, width)
     root = tl.load(chains_ptr + request * nodes).to(tl.int32)
     # The splits take turns at the blocks from the latest back, so they share any length evenly.
-    start = (tl.cdiv(length, BLOCK) - 1 - split) * BLOCK
+    start = ((length + BLOCK - 1) // BLOCK - 1 - split) * BLOCK
     back = tl.arange(0, _MAX_MATCH)
     suffix = tl.load(row_ptr + length - back, mask=(back > 0) & (back <= length) & (start >= 0))
     suffix = tl.where(back > 0, suffix, root)
@@ -298,7 +298,7 @@ def _hard_cases(shape: Shape, device: torch.device) -> Iterator[tuple[Tensor, ..
     batch = [*range(len(requests)), -1], [*lengths, 5], [*chains, chains[0]]
     yield batch_of(table.to(device, torch.int32), *batch, steps=2, min_match=3)
 
-    # With no drafter. Every split takes a second block, and two of those hold a full match.
+    # With no drafter. Two splits find a full match, and neither in its first block.
     length = GPU_TILING.splits * GPU_TILING.block + 40_000
     table = example_tokens(1, length + 3, shape.vocabulary)
     table[0, length - 40 :] = table[0, 35_000 - 40 : 35_003] = table[0, 1024 - 40 : 1027]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import int32, uint8
+from numba import int32, uint32
 from torch import Tensor
 
 from sgl_eagle.kernels.copy_drafts import (
@@ -37,10 +37,10 @@ def copy_drafts(
 @inline
 def _has_candidate(table: Any, start: int, root: int, back: int, wanted: int) -> bool:
     """Whether a block holds the root with `wanted` that far before it. LLVM vectorises this."""
-    found = uint8(0)
+    least = uint32(1)
     for at in range(start, start + _BLOCK):
-        found |= uint8((table[at] == root) & (table[at - back] == wanted))
-    return found != 0
+        least = min(least, uint32((table[at] ^ root) | (table[at - back] ^ wanted)))
+    return least == 0
 
 
 @inline
@@ -49,10 +49,11 @@ def _longest_match(table: Any, first: int, last: int, root: int) -> tuple[int, i
     best, best_end, stop = 0, first, last
     while stop > first + best and best < MAX_MATCH:
         # The search runs backwards, so only a longer match wins, and that must agree at `best`.
-        start, wanted = max(stop - _BLOCK, first + best), table[last - best] if best else root
-        if stop - start < _BLOCK or _has_candidate(table, start, root, best, wanted):
+        start, back = max(stop - _BLOCK, first + best), best
+        wanted = table[last - back] if back else root
+        if stop - start < _BLOCK or _has_candidate(table, start, root, back, wanted):
             for end in range(stop - 1, start - 1, -1):
-                if table[end] == root:
+                if (table[end] ^ root) | (table[end - back] ^ wanted) == 0:
                     match, limit = 1, min(MAX_MATCH, end - first + 1)
                     while match < limit and table[end - match] == table[last - match]:
                         match += 1
