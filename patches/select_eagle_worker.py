@@ -41,14 +41,18 @@ PATCH = Patch(
         Append(
             file="srt/managers/utils.py",
             scope="GenerationBatchResult",
-            code="on_verified: Optional[object] = None",
+            code="""
+                on_verified: Optional[object] = None
+                lookups: Optional[list] = None
+                drafter_steps: int = 0
+            """,
         ),
         InsertAfter(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="self.model_worker.on_verify_complete_cpu(...)",
             code="""
                 if result.on_verified is not None:
-                    result.on_verified(result.num_correct_drafts_per_req_cpu)
+                    result.on_verified(result)
             """,
         ),
         # A load that hovers at the threshold switches on every step.
@@ -57,6 +61,18 @@ PATCH = Patch(
             scope="EAGLEWorkerV2.apply_runtime_state",
             anchor="log_info_on_rank0(...)",
             code='logger.debug("Draft depth is now %d", state.speculative_num_steps)',
+        ),
+        # Each switch would also add an entry to a log that is never emptied.
+        ReplaceStatement(
+            file="srt/runtime_context.py",
+            versions=">=1",
+            scope="RuntimeContext.override",
+            anchor="self._overrides_log.append((source, dict(fields)))",
+            code="""
+                if source == "adaptive_spec.restore":
+                    self._overrides_log = [e for e in self._overrides_log if e[0] != source]
+                self._overrides_log.append((source, dict(fields)))
+            """,
         ),
     ),
 )

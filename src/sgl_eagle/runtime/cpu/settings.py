@@ -8,6 +8,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM
 from sgl_eagle.runtime.adapter import BEFORE_1
 
 logger = logging.getLogger(__name__)
@@ -36,10 +37,11 @@ def resolve_cpu_settings(server_args: Any) -> None:
             f"--attention-backend {given.attention_backend} does not run on the CPU backend. "
             "Leave the flag out."
         )
-    if (given.speculative_algorithm or "EAGLE").upper() not in ("EAGLE", "EAGLE3", "NEXTN"):
+    algorithm = (given.speculative_algorithm or "EAGLE").upper()
+    if algorithm not in ("EAGLE", "EAGLE3", "NEXTN", COPY_ALGORITHM):
         raise ValueError(
             f"--speculative-algorithm {given.speculative_algorithm} needs a GPU. "
-            "The CPU backend runs EAGLE3 and EAGLE."
+            "The CPU backend runs EAGLE3, EAGLE and --drafter copy."
         )
     if given.eagle_kernels == "triton" and not is_interpreted:
         raise ValueError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to test on a CPU.")

@@ -5,7 +5,9 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_device, get_spec
 
-_fallen_back = False
+from sgl_eagle.kernels.copy_drafts import copy_drafts
+
+_fallen_back = _copying_failed = False
 # A device without Triton may set its own kernels for picking a chain's drafts and for copying.
 native_pick: Callable[..., Any] | None = None
 native_copy: Callable[..., Any] | None = None
@@ -20,3 +22,15 @@ def uses_triton() -> bool:
 def fall_back_to_torch() -> None:
     global _fallen_back
     _fallen_back = True
+
+
+def copy_kernel() -> Callable[..., Any] | None:
+    """None if it failed its check. Its reference is too slow to serve in its place."""
+    if _copying_failed:
+        return None
+    return copy_drafts if get_spec().eagle_kernels == "triton" else native_copy or copy_drafts
+
+
+def stop_copying() -> None:
+    global _copying_failed
+    _copying_failed = True

@@ -1,6 +1,7 @@
 """Acceptance metrics that are updated every round, and stay right while the depth changes."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
@@ -8,7 +9,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel, get_spec
 
-from sgl_eagle.runtime.speculation.stats import RoundStats
+from sgl_eagle.runtime.speculation.stats import Proposal, RoundStats, proposal
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +26,10 @@ class _PrometheusMetrics:
 
     def __init__(self, labels: dict[str, Any]) -> None:
         # Imported late: SGLang sets up multi-process metrics before the first import.
-        from prometheus_client import Counter, Gauge
+        import prometheus_client as prometheus
 
         def counter(name: str, text: str, *own_label: str) -> Any:
-            return Counter(f"sgl_eagle:{name}_total", text, [*labels, *own_label])
+            return prometheus.Counter(f"sgl_eagle:{name}_total", text, [*labels, *own_label])
 
         self._labels = values = list(labels.values())
         self._proposed = counter("proposed_drafts", "Drafts sent to the target.").labels(*values)
@@ -39,7 +40,15 @@ class _PrometheusMetrics:
         self._accepted_at = counter(
             "accepted_by_position", "Rounds accepted this deep.", "position"
         )
-        self._depth = Gauge(
+        self._by_source = {
+            name: counter(f"{name}_by_source", text, "source")
+            for name, text in {
+                "rounds": "Rounds that verified this source's drafts, counted per request.",
+                "proposed": "Drafts sent to the target.",
+                "accepted": "Drafts that it accepted.",
+            }.items()
+        }
+        self._depth = prometheus.Gauge(
             "sgl_eagle:depth",
             "The last round's depth.",
             list(labels),
@@ -55,6 +64,11 @@ class _PrometheusMetrics:
         for at in range(1, depth + 1):
             self._proposed_at.labels(*self._labels, at).inc(len(accepted))
             self._accepted_at.labels(*self._labels, at).inc(sum(run >= at for run in accepted))
+
+    def record_sources(self, added: dict[str, Counter[str]]) -> None:
+        for source, counts in added.items():
+            for name, count in counts.items():
+                self._by_source[name].labels(*self._labels, source).inc(count)
 
 
 class AcceptanceMetrics:
@@ -88,6 +102,7 @@ class AcceptanceMetrics:
         depth = spec.speculative_num_steps if is_tree else drafts
         switches = self.rounds.switches
         self.rounds.record(depth, accepted)
+        by_source = self._record_sources(live, result, drafts, accepted) if drafts else {}
         self._warn_of_a_wrong_drafter()
 
         interval_is_new = reporter.spec_num_forward_ct == requests
@@ -95,6 +110,7 @@ class AcceptanceMetrics:
         if reporter.current_scheduler_metrics_enabled:
             switched = self.rounds.switches > switches
             self._prometheus.record(depth, switched, requests * drafts, accepted)
+            self._prometheus.record_sources(by_source)
             stats, collector = reporter.stats, reporter.metrics_collector
             stats.spec_accept_length = (
                 reporter.spec_num_accept_tokens / reporter.spec_num_forward_ct
@@ -102,6 +118,20 @@ class AcceptanceMetrics:
             stats.spec_accept_rate = reporter.spec_num_correct_drafts / max(self.proposed, 1)
             collector._log_gauge(collector.spec_accept_length, stats.spec_accept_length)
             collector._log_gauge(collector.spec_accept_rate, stats.spec_accept_rate)
+
+    def _record_sources(
+        self, live: Sequence[bool], result: Any, drafts: int, accepted: Sequence[int]
+    ) -> dict[str, Counter[str]]:
+        if result.lookups is None:
+            self.rounds.record_first_drafts(count > 0 for count in accepted)
+            proposed = [Proposal("drafter", drafts)] * len(accepted)
+            return self.rounds.record_sources(proposed, accepted)
+        lookups, steps = list(compress(result.lookups, live)), result.drafter_steps
+        if steps:  # The drafter is judged even where a copy took its place.
+            pairs = zip(lookups, compress(result.output_ids, live), strict=True)
+            self.rounds.record_first_drafts(run[:1] == [each.first_draft] for each, run in pairs)
+        proposals = [proposal(lookup, drafts, steps) for lookup in lookups]
+        return self.rounds.record_sources(proposals, accepted)
 
     def record_running(self, requests: Sequence[Any], result: Any) -> None:
         """`record` for SGLang 0.5.23, whose scheduler does not list the live rows."""

@@ -10,9 +10,10 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.model_executor.cuda_graph_config import Backend
 
-from sgl_eagle.common.draft_shape import draft_shape
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM, draft_shape
 from sgl_eagle.runtime.adapter import warn_of_limits
 from sgl_eagle.runtime.speculation.budget import budget_threshold, check_budget, limit_requests
+from sgl_eagle.runtime.speculation.copying.settings import resolve_copy_drafts, resolve_wide_depths
 from sgl_eagle.runtime.speculation.drafting.defaults import default_mode
 from sgl_eagle.runtime.speculation.policy.depths import candidate_depths
 
@@ -32,7 +33,7 @@ _OTHER_ACCEPTANCE = {
 
 def uses_our_worker(spec: Any) -> bool:
     return (
-        spec.speculative_algorithm in ("EAGLE", "EAGLE3")
+        spec.speculative_algorithm in ("EAGLE", "EAGLE3", COPY_ALGORITHM)
         and spec.eagle_worker == "sgl-eagle"
         and not spec.enable_multi_layer_eagle
     )
@@ -41,6 +42,8 @@ def uses_our_worker(spec: Any) -> bool:
 def resolve_speculation(server_args: Any) -> None:
     """Runs once the algorithm's name is final, before SGLang sizes anything from the depth."""
     given = resolving_view(server_args)
+    max_width = given.speculative_num_draft_tokens
+    resolve_copy_drafts(server_args)
     if given.speculative_algorithm == "EAGLE3" or uses_our_worker(given):
         if not given.speculative_adaptive:
             _resolve_shape(server_args)
@@ -63,7 +66,7 @@ def resolve_speculation(server_args: Any) -> None:
                 )
         warn_of_limits("speculation")
     check_budget(server_args)
-    _resolve_switching(server_args)
+    _resolve_switching(server_args, max_width)
 
 
 def _resolve_shape(server_args: Any) -> None:
@@ -120,7 +123,7 @@ def _why_depth_is_fixed(server_args: Any) -> str | None:
     return None
 
 
-def _resolve_switching(server_args: Any) -> None:
+def _resolve_switching(server_args: Any, max_width: int | None) -> None:
     given = resolving_view(server_args)
     mode, threshold = given.eagle_speculation, given.speculative_disable_batch_threshold
     if threshold is not None and threshold < 0:
@@ -138,11 +141,13 @@ def _resolve_switching(server_args: Any) -> None:
     if not switches and threshold is None:
         return limit_requests(server_args)
     depths = candidate_depths(given.speculative_num_steps, mode == "auto")
+    if mode == "auto":
+        resolve_wide_depths(server_args, max_width)
     threshold = budget_threshold(server_args, depths)
     if mode == "auto" or threshold is not None:
         # SGLang sizes its buffers from the adaptive table's depths, and keys on the flag to turn
         # off whatever cannot follow a switch. SGLang's adaptive policy is never consulted.
-        table = json.dumps({"1": {"candidate_steps": depths}})
+        table = json.dumps({"1": {"candidate_steps": depths + (given.eagle_wide_depths or [])}})
         declare_resolution(
             server_args,
             __name__,

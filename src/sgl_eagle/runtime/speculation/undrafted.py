@@ -35,12 +35,17 @@ def unsupported_reason(runner: Any) -> str | None:
     return None
 
 
+def _hidden_mode(runner: Any) -> CaptureHiddenMode:
+    has_drafter = runner.spec_algorithm.has_draft_model()
+    return CaptureHiddenMode.FULL if has_drafter else CaptureHiddenMode.NULL
+
+
 def capture_as_decode(graph_runner: Any) -> None:
     """Make the target's CUDA graph runner for depth 0 capture a decode step, not a verify."""
     is_ours = graph_runner.speculative_num_steps == 0 and uses_our_worker(get_spec())
     if is_ours and unsupported_reason(graph_runner.model_runner) is None:
         graph_runner.capture_forward_mode = ForwardMode.DECODE
-        graph_runner.capture_hidden_mode = CaptureHiddenMode.FULL
+        graph_runner.capture_hidden_mode = _hidden_mode(graph_runner.model_runner)
 
 
 def fill_known_lengths(batch: Any) -> bool:
@@ -68,7 +73,8 @@ def decode(target: Any, batch: Any) -> Any:
     )
     batch.input_ids, batch.spec_info = batch.spec_info.bonus_tokens.long(), None
 
-    result = target.forward_batch_generation(batch, capture_hidden_mode=CaptureHiddenMode.FULL)
+    hidden_mode = _hidden_mode(target.model_runner)
+    result = target.forward_batch_generation(batch, capture_hidden_mode=hidden_mode)
 
     result.new_seq_lens, batch.seq_lens = batch.seq_lens, before
     batch.seq_lens_cpu, batch.seq_lens_sum = lengths, None

@@ -6,21 +6,19 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-import torch
-from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_disagg, get_parallel, get_spec
+from sglang.srt.runtime_context import get_disagg, get_spec, max_speculative_num_draft_tokens
 from sglang.srt.speculative.adaptive_runtime_state import AdaptiveController
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 from sglang.srt.speculative.spec_utils import draft_tp_context
 
 from sgl_eagle.runtime.speculation import undrafted
-from sgl_eagle.runtime.speculation.clock import RoundClock
 from sgl_eagle.runtime.speculation.drafting.worker import DraftWorker
-from sgl_eagle.runtime.speculation.policy.auto import AutoPolicy
-from sgl_eagle.runtime.speculation.policy.bursts import Bursts
-from sgl_eagle.runtime.speculation.policy.depths import Load, Round, Schedule, candidate_depths
+from sgl_eagle.runtime.speculation.kernels import copy_kernel
+from sgl_eagle.runtime.speculation.planner import RoundPlanner
+from sgl_eagle.runtime.speculation.policy.depths import Round, RoundShape, candidate_depths
 
 logger = logging.getLogger(__name__)
 
@@ -45,63 +43,60 @@ class _DepthSelector:
         """See `set_cuda_graph_bs`."""
 
 
-def _tokens_left(request: Req) -> int:
-    return request.sampling_params.max_new_tokens - len(request.output_ids)
-
-
 class EagleWorker(EAGLEWorkerV2):
     """Each depth has its own attention backends and CUDA graphs, swapped before a decode round."""
 
-    draft_worker_class = DraftWorker
+    draft_worker_class: Any = DraftWorker
+    has_drafter = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         spec = get_spec()
-        self._max_depth = self.speculative_num_steps
-        self._auto = spec.eagle_speculation == "auto"
+        self._deepest, self._auto = self.speculative_num_steps, spec.eagle_speculation == "auto"
         self._threshold = spec.speculative_disable_batch_threshold
-        self._selector = _DepthSelector(candidate_depths(self._max_depth, self._auto))
-        self._schedule: Schedule | None = None
-        if self._auto or self._threshold is not None:
-            self._schedule = Schedule(self._decide, self._threshold)
+        self._selector = _DepthSelector(candidate_depths(self._deepest, self._auto))
+        self._planner: RoundPlanner | None = None
+        self._copies: Any = None
+        self._switches = self._auto or self._threshold is not None
+        if self._switches:
             self.adaptive_controller = AdaptiveController(self, self._selector)
-        # Clocks differ, and ranks at different depths would deadlock, so the first rank decides.
-        self._tp_group = get_parallel().tp_group
-        decides = self._auto and self._tp_group.rank_in_group == 0
-        self._policy = AutoPolicy(self._max_depth) if decides else None
-        self._clock = RoundClock(self.device)
-        self._bursts = Bursts(self._max_depth)
 
     def init_cuda_graphs(self) -> None:
-        reason = undrafted.unsupported_reason(self.target_worker.model_runner)
+        """The kernels have been checked by now, so it is known whether this server can copy."""
+        spec, target = get_spec(), self.target_worker.model_runner
+        reason = undrafted.unsupported_reason(target)
         self._decodes_plainly = reason is None
         if reason and self.adaptive_controller is not None:
             logger.info("An undrafted round is a one-token verify, because %s.", reason)
+        copies = spec.eagle_copy_drafts == "on" and copy_kernel() is not None
+        threshold = self._threshold if copies or self.has_drafter else 0
+        wide = (spec.eagle_wide_depths or []) if copies and threshold != 0 else []
+        self._selector.candidate_steps += wide
         super().init_cuda_graphs()
+        if copies and threshold != 0:
+            from sgl_eagle.runtime.speculation.copying.source import CopySource  # SGLang 1.0.1
 
-    def _decide(self, load: Load) -> tuple[int, int]:
-        if not self._auto:
-            return self._max_depth, 1
-        choice = self._policy.decide(load, self._bursts.tail_penalty()) if self._policy else (0, 0)
-        if self._tp_group.world_size == 1:
-            return choice
-        # The broadcast is on the CPU group, so it does not synchronise with the device.
-        shared = torch.tensor(choice, device="cpu")
-        torch.distributed.broadcast(shared, self._tp_group.ranks[0], self._tp_group.cpu_group)
-        depth, rounds = shared.tolist()
-        return depth, rounds
+            requests = min(len(target.req_to_token_pool.req_to_token), threshold or 1 << 30)
+            depth = max_speculative_num_draft_tokens() - 1
+            self._copies = CopySource(target, requests, depth * self.has_drafter, depth)
+        if self._switches:
+            self._planner = RoundPlanner(self, self._auto, wide, threshold, self._copies)
+
+    def _activate(self, depth: int) -> None:
+        self._selector.depth = depth
+        self.activate_step_by_batch(0)
 
     def forward_batch_generation(
         self, batch: ScheduleBatch, *args: Any, **kwargs: Any
     ) -> GenerationBatchResult:
-        round_, requests, mode = None, batch.reqs, batch.forward_mode
+        round_, lookup, requests, mode = None, None, batch.reqs, batch.forward_mode
         if mode.is_decode():
-            if self._policy is not None:
-                self._bursts.record({request.rid: _tokens_left(request) for request in requests})
-            if self._schedule is not None:
-                round_ = self._schedule.next_round([request.seqlen for request in requests])
-                self._selector.depth = round_.depth
+            if self._planner is not None:
+                round_ = self._planner.next_round(requests)
+                self._selector.depth = self._planner.arms[round_.arm].depth
             self.activate_step_by_batch(len(requests))
+        if self._copies is not None:
+            lookup = self._look_up_copies(batch, round_)
 
         forward = super().forward_batch_generation
         # The sequence lengths after this pass, or None if they depend on the drafts accepted.
@@ -114,9 +109,59 @@ class EagleWorker(EAGLEWorkerV2):
         known = repeat(None) if lengths is None else lengths.tolist()
         for request, length in zip(requests, known, strict=False):
             request.known_seq_len = length
-        if self._policy is not None:
-            self._measure(self._policy, round_, result)
+        result.on_verified = partial(self._on_verified, round_, lookup)
+        if self._planner is not None:
+            self._planner.record_pass(round_)
         return result
+
+    def _on_verified(self, round_: Round | None, lookup: Any, result: Any) -> None:
+        """The scheduler calls this once a round's tokens are on the host."""
+        if lookup is not None:
+            result.lookups = self._copies.record(lookup, result.output_ids)
+            result.drafter_steps = lookup.shape.steps
+        if self._planner is not None and round_ is not None:
+            self._planner.record_result(round_, result)
+
+    def _look_up_copies(self, batch: ScheduleBatch, round_: Round | None) -> Any:
+        """Leave a drafted round's verify input in the batch, where SGLang's worker takes it.
+
+        `auto` looks up in its undrafted rounds too, to see when copying begins.
+        """
+        depth = self.speculative_num_steps
+        watches = round_ is not None and round_.load is not None
+        if not batch.forward_mode.is_decode() or batch.is_extend_in_batch or not (depth or watches):
+            return self._copies.table.note_pass(batch.reqs)
+        shape = RoundShape(depth, depth * self.has_drafter)
+        if self._planner is not None and round_ is not None:
+            shape = self._planner.arms[round_.arm]
+        own, chains = None, batch.spec_info.bonus_tokens[:, None]
+        if shape.steps:
+            own = self._run_drafter(batch, shape)
+            chains = own.draft_token.view(len(batch.reqs), -1)
+        drafts, lookup = self._copies.look_up(batch, chains, shape)
+        if own is not None and not shape.is_wide:
+            chains[:, 1:] = drafts
+            batch.spec_info = own
+        elif depth:
+            from sgl_eagle.runtime.speculation.copying.chain import chain_verify_input
+
+            batch.spec_info = chain_verify_input(self.target_worker, batch, drafts)
+        return lookup
+
+    def _run_drafter(self, batch: ScheduleBatch, shape: RoundShape) -> Any:
+        """A wide depth has no draft graphs, so its drafter runs as at the depth of its steps."""
+        from sglang.srt.configs.model_execution import draft_model_scope  # Not in SGLang 0.5.23.
+        from sglang.srt.speculative.spec_utils import spec_stage_span
+
+        self._wait_for_fused_hicache_load(batch)
+        if shape.is_wide:
+            self._activate(shape.steps)
+        layout = self.draft_worker.parallel_layout
+        with draft_tp_context(layout), draft_model_scope(), spec_stage_span("draft"):
+            verify_input = self.draft_worker.draft(batch)
+        if shape.is_wide:
+            self._activate(shape.depth)
+        return verify_input
 
     def _decode(
         self, batch: ScheduleBatch, on_publish: Any = None, **_: Any
@@ -137,13 +182,3 @@ class EagleWorker(EAGLEWorkerV2):
         with draft_tp_context(drafter.parallel_layout), draft_model_scope():
             drafter._draft_extend_for_decode(batch, result)
         return result
-
-    def _measure(
-        self, policy: AutoPolicy, round_: Round | None, result: GenerationBatchResult
-    ) -> None:
-        if round_ is not None and round_.load is not None and round_.depth:
-            result.on_verified = partial(policy.record_acceptance, round_.load, round_.depth)
-        self._clock.mark(round_)
-        for ended, seconds in self._clock.finished():
-            if ended.load is not None:
-                policy.record_time(ended.load, ended.depth, seconds)

@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM
 from sgl_eagle.common.mtp import switches_depth
 from sgl_eagle.runtime.adapter import BEFORE_1
 
@@ -14,7 +15,7 @@ logger = logging.getLogger(__name__)
 def default_mode(server_args: Any) -> str:
     """`auto` or `on`. Some models' own heads have backends that are built for one depth."""
     given = resolving_view(server_args)
-    if given.speculative_algorithm == "EAGLE3":
+    if given.speculative_algorithm in ("EAGLE3", COPY_ALGORITHM):
         return "auto"
     architecture = model_config_of(server_args).hf_config.architectures[0]
     named = (

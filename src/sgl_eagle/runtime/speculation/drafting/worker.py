@@ -7,7 +7,8 @@ drafted for, the whole drafter first runs on that one position.
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_disagg, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_spec
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_utils import _eagle_prefill_tail_tokens
 from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
@@ -37,6 +38,7 @@ _SPLIT_TOKENS = {"cpu": 16, "cuda": 4096}
 
 class DraftWorker(DraftPicks, EagleDraftWorker):
     can_skip_drafts = False
+    speculative_num_steps: int
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
         super().alloc_memory_pool(*args, **kwargs)
@@ -62,9 +64,24 @@ class DraftWorker(DraftPicks, EagleDraftWorker):
         """Whether a round at the current depth writes only K and V."""
         return self.can_skip_drafts and self.speculative_num_steps == 0
 
+    @contextmanager
+    def _without_wide_draft_loop(self) -> Iterator[None]:
+        """A wide depth needs only the extend pass, and SGLang builds no draft loop for one step."""
+        steps = self.speculative_num_steps
+        self.speculative_num_steps = 1 if steps in (get_spec().eagle_wide_depths or ()) else steps
+        try:
+            yield
+        finally:
+            self.speculative_num_steps = steps
+
+    def init_attention_backend(self) -> None:
+        with self._without_wide_draft_loop():
+            super().init_attention_backend()
+
     def _capture_cuda_graphs(self) -> None:
         if not self.kv_only:
-            return super()._capture_cuda_graphs()
+            with self._without_wide_draft_loop():
+                return super()._capture_cuda_graphs()
         self.cuda_graph_runner = self.cuda_graph_runner_for_draft_extend = None
         if not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED):
             self._write_kv.capture()

@@ -1,7 +1,7 @@
-"""`--speculation auto`: the depth with the most tokens per second, from live measurements.
+"""`--speculation auto`: the round with the most tokens per second, from live measurements.
 
-Each bucket of load is a bandit whose arms are the depths. It runs the depth with the best estimated
-speed. It gives another depth a trial of a few rounds only if that depth has the highest upper
+Each bucket of load is a bandit whose arms are the shapes of a round. It runs the arm with the best
+estimated speed. It gives another arm a trial of a few rounds only if that arm has the highest upper
 confidence bound (UCB), and only as far as its exploration budget allows. Measurements may arrive
 any number of rounds late, as long as they arrive in order.
 """
@@ -14,8 +14,9 @@ from statistics import median
 import numpy as np
 
 from sgl_eagle.runtime.speculation.policy.acceptance import AcceptanceEstimator
+from sgl_eagle.runtime.speculation.policy.copies import CopyForecast
 from sgl_eagle.runtime.speculation.policy.costs import CostEstimator
-from sgl_eagle.runtime.speculation.policy.depths import Load
+from sgl_eagle.runtime.speculation.policy.depths import Decision, Load, RoundShape
 
 HOLD_ROUNDS = 8
 # A trial takes the median of three rounds, which drops the first round's one-off costs.
@@ -35,21 +36,26 @@ ACCEPTANCE_Z = 1.0
 COST_Z = 1.5
 # A bucket with a full budget uses a wider bound, or one bad measurement could stand for good.
 FULL_BUDGET_COST_Z = 3.0
+# The forecast of copies moves every round, and resuming the drafter costs a pass. So starting or
+# stopping it must gain this much, in log speed.
+HYSTERESIS = 0.02
 
 
 class AutoPolicy:
-    def __init__(self, deepest: int) -> None:
-        self._deepest = deepest
+    def __init__(self, arms: Sequence[RoundShape]) -> None:
+        self._depths, self._steps, is_wide = np.array(arms).T
+        self._is_wide = is_wide.astype(bool)
+        self._deepest = int(self._depths[~self._is_wide].max())
         self._budget: dict[Load, float] = {}
-        self._costs = CostEstimator(deepest)
+        self._costs = CostEstimator(arms)
         self._acceptance: dict[int, AcceptanceEstimator] = {}  # by context bucket
         self._rounds_since_decision = 0
         self._last_decision: tuple[Load, int] | None = None
-        # A run is consecutive rounds at one load and depth. These are the current run's latest log
-        # times, its load and depth, and the depth and median log time of the run before it.
+        # A run is consecutive rounds at one load and arm. These are the current run's latest log
+        # times, its load and arm, and the arm and log times of the run before it, until compared.
         self._run: deque[float] = deque(maxlen=TRIAL_ROUNDS)
         self._run_of: tuple[Load, int] | None = None
-        self._run_before: tuple[int, float] | None = None
+        self._run_before: tuple[int, list[float]] | None = None
 
     def _add_bucket(self, load: Load) -> None:
         self._budget[load] = MAX_BUDGET
@@ -60,32 +66,53 @@ class AutoPolicy:
             nearest = min(self._acceptance, key=lambda context: abs(context - load.context))
             self._acceptance[load.context] = self._acceptance[nearest].as_prior()
 
-    def decide(self, load: Load, tail_penalty: float = 0) -> tuple[int, int]:
-        """A depth, and the rounds to keep it for unless the load changes.
+    def _log_tokens(self, load: Load, copies: CopyForecast | None, z_score: float) -> np.ndarray:
+        """By arm. Each request gets the better of its copy and the drafter's chain."""
+        drafter = self._acceptance[load.context].log_tokens(z_score)[self._steps]
+        if copies is None:
+            return drafter
+        better = np.maximum(copies.tokens[:, self._depths], np.exp(drafter))
+        return np.log(copies.shares @ better)
+
+    def decide(
+        self,
+        load: Load,
+        streak: int,
+        tail_penalty: float = 0,
+        copies: CopyForecast | None = None,
+        wide_limit: int = 0,
+    ) -> Decision:
+        """`streak` and `wide_limit` are the schedule's.
 
         `tail_penalty` is the share of its speed that a burst loses per draft: see `bursts.py`.
         """
         if is_new := load not in self._budget:
             self._add_bucket(load)
         self._advance_time()
-        acceptance, cost = self._acceptance[load.context], self._costs.mean(load)
-        penalised_cost = cost + tail_penalty * np.arange(self._deepest + 1)
-        speed = acceptance.log_tokens() - penalised_cost
+        cost = self._costs.mean(load)
+        penalised_cost = cost + tail_penalty * np.minimum(self._depths, self._deepest)
+        penalised_cost[self._is_wide & (self._depths > wide_limit)] = math.inf
+        speed = self._log_tokens(load, copies, 0) - penalised_cost
         # Drafting by mistake is slower than plain decoding, while not drafting only forgoes a gain.
-        risk_penalty = np.minimum(self._costs.std(load, 0) / 2, MAX_RISK_PENALTY)
-        depth = best = int((speed - risk_penalty).argmax())
-        # A trial is timed against the rounds just before it, so those must be at the best depth.
-        if self._last_decision == (load, best) and self._budget[load] > 0:
+        penalty = np.minimum(self._costs.std(load, 0) / 2, MAX_RISK_PENALTY)
+        if copies is not None and self._last_decision is not None:
+            penalty[0] += HYSTERESIS if self._last_decision[1] else -HYSTERESIS
+        arm = best = int((speed - penalty).argmax())
+        # A trial is timed against the rounds just before it, so those must be at the best arm.
+        is_settled = self._last_decision == (load, best) and streak >= TRIAL_ROUNDS
+        if is_settled and self._budget[load] > 0:
             cost_z = FULL_BUDGET_COST_Z if self._budget[load] >= MAX_BUDGET else COST_Z
-            upper_bound = acceptance.log_tokens(ACCEPTANCE_Z) - penalised_cost
-            depth = int((upper_bound + cost_z * self._costs.std(load, best)).argmax())
-        self._last_decision = load, depth
-        if depth == best:
-            return depth, FIRST_ROUNDS if is_new else HOLD_ROUNDS
-        duration = TRIAL_ROUNDS * math.exp(cost[depth] - cost[best])
-        regret = duration * (1 - math.exp(speed[depth] - speed[best]))
+            upper_bound = self._log_tokens(load, copies, ACCEPTANCE_Z) - penalised_cost
+            arm = int((upper_bound + cost_z * self._costs.std(load, best)).argmax())
+        self._last_decision = load, arm
+        if arm == best:
+            # A wide round is only as good as this moment's copies.
+            rounds = 1 if self._is_wide[arm] else FIRST_ROUNDS if is_new else HOLD_ROUNDS
+            return Decision(arm, rounds)
+        duration = TRIAL_ROUNDS * math.exp(cost[arm] - cost[best])
+        regret = duration * (1 - math.exp(speed[arm] - speed[best]))
         self._budget[load] -= max(regret, MIN_TRIAL_REGRET)
-        return depth, TRIAL_ROUNDS
+        return Decision(arm, TRIAL_ROUNDS, is_trial=True)
 
     def _advance_time(self) -> None:
         """Refill the budget and age the estimates, for the rounds since the last decision."""
@@ -96,20 +123,26 @@ class AutoPolicy:
             self._costs.age(load, rounds)
             self._acceptance[load.context].age(rounds)
 
-    def record_acceptance(self, load: Load, depth: int, accepted: Sequence[int]) -> None:
-        self._acceptance[load.context].record(depth, accepted)
+    def record_acceptance(self, load: Load, arm: int, accepted: Sequence[int]) -> None:
+        """`accepted` leaves out the requests that were copying, which the forecast covers."""
+        self._acceptance[load.context].record(self._steps[arm], accepted)
 
-    def record_time(self, load: Load, depth: int, seconds: float) -> None:
+    def record_time(self, load: Load, arm: int, seconds: float) -> None:
         self._rounds_since_decision += 1
-        run = self._run
-        if self._run_of != (load, depth):
-            self._run_before = None
-            if self._run_of and self._run_of[0] == load and len(run) == TRIAL_ROUNDS:
-                self._run_before = self._run_of[1], median(run)
-            self._run_of = load, depth
-            run.clear()
-        run.append(math.log(max(seconds, 1e-9)))
-        if len(run) == TRIAL_ROUNDS and self._run_before is not None:
-            depth_before, time_before = self._run_before
-            self._costs.compare(load, depth_before, depth, median(run) - time_before)
-            self._run_before = None
+        if self._run_of != (load, arm):
+            before = None
+            if self._run_of and self._run_of[0] == load:
+                # Copies cut runs short, and an arm that was never timed could be chosen for good.
+                self._compare_runs(*self._run_of)
+                before = self._run_of[1], [*self._run]
+            self._run_before, self._run_of = before, (load, arm)
+            self._run.clear()
+        self._run.append(math.log(max(seconds, 1e-9)))
+        if len(self._run) == TRIAL_ROUNDS:
+            self._compare_runs(load, arm)
+
+    def _compare_runs(self, load: Load, arm: int) -> None:
+        if self._run_before is not None:
+            (arm_before, times), self._run_before = self._run_before, None
+            is_short = min(len(times), len(self._run)) < TRIAL_ROUNDS
+            self._costs.compare(load, arm_before, arm, median(self._run) - median(times), is_short)

@@ -12,6 +12,27 @@ def candidate_depths(deepest: int, auto: bool) -> list[int]:
     return list(range(deepest + 1)) if auto else [0, deepest]
 
 
+class RoundShape(NamedTuple):
+    """What a decode round does for each request."""
+
+    # The drafts that the target verifies.
+    depth: int
+    # The drafts that the drafter makes. Copies may replace them, and fill the rest.
+    steps: int
+    # Whether it is deeper than --speculative-num-steps.
+    is_wide: bool = False
+
+
+def policy_arms(deepest: int, wide: Sequence[int] = (), drafter: bool = True) -> list[RoundShape]:
+    """Arm d is depth d, up to `deepest`. The wide arms follow.
+
+    A drafter's first draft comes from its extend pass, so with one step it runs no other pass.
+    """
+    arms = [RoundShape(depth, depth * drafter) for depth in range(deepest + 1)]
+    choices = sorted({1, deepest}) if drafter else [0]
+    return arms + [RoundShape(depth, steps, True) for depth in wide for steps in choices]
+
+
 def batch_bucket(size: int) -> int:
     """The index of the bucket: 1, 2, 3, 4, 5-6, 7-8, 9-12, 13-16, 17-24 and so on."""
     dropped_bits = max(0, (size - 1).bit_length() - 2)
@@ -29,31 +50,59 @@ class Load(NamedTuple):
         return cls(batch_bucket(len(lengths)), (sum(lengths) // len(lengths) // 512).bit_length())
 
 
+class Decision(NamedTuple):
+    """An index into `policy_arms`, and the rounds to keep it for."""
+
+    arm: int
+    rounds: int
+    is_trial: bool = False
+
+
 @dataclass(frozen=True)
 class Round:
     """A decode round as it was launched. Its time and acceptance arrive later."""
 
-    depth: int
-    # None if the threshold chose the depth. The policy learns nothing from such a round.
+    arm: int
+    # None if the threshold chose the arm. The policy learns nothing from such a round.
     load: Load | None = None
 
 
 class Schedule:
-    """`decide` gives a depth and the rounds to keep it for. Every rank asks at the same rounds."""
+    """Keeps each decision while it holds. Every rank asks `decide` at the same rounds."""
 
-    def __init__(self, decide: Callable[[Load], tuple[int, int]], threshold: int | None) -> None:
+    def __init__(
+        self, arms: Sequence[RoundShape], decide: Callable[[Load], Decision], threshold: int | None
+    ) -> None:
+        self._arms = arms
         self._decide = decide
-        self._threshold = threshold
+        self.threshold = threshold
         self._load: Load | None = None
-        self._depth = self._rounds_left = 0
+        self._decision = Decision(0, 0)
+        self._rounds_left = self._copying = 0
+        # The consecutive rounds at the current load and arm.
+        self.streak = 0
 
-    def next_round(self, lengths: Sequence[int]) -> Round:
-        if self._threshold is not None and len(lengths) > self._threshold:
+    def _holds(self, load: Load, copying: int, wide_limit: int) -> bool:
+        """A trial outlasts a change in copying, so that it can be timed, unless it is wide."""
+        shape = self._arms[self._decision.arm]
+        if load != self._load or not self._rounds_left:
+            return False
+        if shape.is_wide:
+            return copying >= self._copying and shape.depth <= wide_limit
+        return copying == self._copying or self._decision.is_trial
+
+    def next_round(self, lengths: Sequence[int], copying: int = 0, wide_limit: int = 0) -> Round:
+        """`copying` is the batch's `copy_level`, and `wide_limit` its deepest wide round."""
+        if self.threshold is not None and len(lengths) > self.threshold:
             self._load = None
             return Round(0)
-        load = Load.of(lengths)
-        if load != self._load or not self._rounds_left:
-            self._depth, self._rounds_left = self._decide(load)
+        load, arm_before = Load.of(lengths), self._decision.arm
+        if load != self._load:
+            self.streak = 0
+        if not self._holds(load, copying, wide_limit):
+            self._decision = self._decide(load)
+            self._rounds_left, self._copying = self._decision.rounds, copying
         self._load = load
         self._rounds_left -= 1
-        return Round(self._depth, load)
+        self.streak = 1 + self.streak * (self._decision.arm == arm_before)
+        return Round(self._decision.arm, load)

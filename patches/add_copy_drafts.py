@@ -1,0 +1,42 @@
+"""Let SGLang serve the COPY algorithm, and keep wide rounds from shortening the context."""
+
+from sgl_eagle.patching import Append, Patch, Prepend, ReplaceExpression
+
+PATCH = Patch(
+    purpose="Add --speculative-algorithm COPY, and reserve no context for wide rounds",
+    versions="==1.0.1",
+    upstream="specific to sgl-eagle",
+    edits=(
+        Append(
+            file="srt/speculative/spec_info.py",
+            code="""
+                from sgl_eagle.runtime.speculation.copying.algorithm import register_copy_algorithm
+
+                register_copy_algorithm()
+            """,
+        ),
+        ReplaceExpression(
+            file="srt/speculative/adaptive_spec_params.py",
+            scope="adaptive_unsupported_reason",
+            anchor='("EAGLE", "EAGLE3")',
+            code='("EAGLE", "EAGLE3", "COPY")',
+        ),
+        # SGLang would keep a KV cache for the model's MTP head, which COPY does not load.
+        Prepend(
+            file="srt/model_executor/model_runner_components/spec_aux_hidden_state.py",
+            scope="_resolve_eagle_aux_hidden_state",
+            code="""
+                if not spec_algorithm.has_draft_model():
+                    return
+            """,
+        ),
+        # No wide round runs near the context's end, so an ordinary round's reserve will do.
+        ReplaceExpression(
+            file="srt/managers/utils.py",
+            scope="compute_num_reserved_tokens",
+            anchor="max_speculative_num_draft_tokens()",
+            code="spec.speculative_num_draft_tokens if spec.eagle_wide_depths "
+            "else max_speculative_num_draft_tokens()",
+        ),
+    ),
+)

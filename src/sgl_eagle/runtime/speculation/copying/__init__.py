@@ -1,0 +1,1 @@
+"""Copy drafts: what followed a request's last tokens when they occurred before in it."""
