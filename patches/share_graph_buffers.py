@@ -89,7 +89,8 @@ PATCH = Patch(
             {
                 "not num_draft_tokens": "not num_draft_tokens or not graph_buffers.may_verify()",
                 "torch.zeros(tree_mask_numel(...), ...)": """graph_buffers.verify_mask(
-                    tree_mask_numel(mode, max_bs, num_draft_tokens, max_kv_len), dtype, device)""",
+                    lambda bs, width: tree_mask_numel(mode, bs, width, max_kv_len),
+                    max_bs, num_draft_tokens, dtype, device)""",
             },
         ),
         *_backend(
@@ -114,10 +115,9 @@ PATCH = Patch(
             "FlashInferAttnBackend",
             {
                 **_kv_indices("(max_num_tokens * ...,)", "max_num_tokens", "int32", '"cuda"'),
-                "torch.zeros(max_num_tokens * self.max_kv_len, ...)": """graph_buffers.shared(
-                    self, "mask",
-                    (max_num_tokens if graph_buffers.may_verify() else 0, self.max_kv_len),
-                    torch.uint8, "cuda").flatten()""",
+                "torch.zeros(max_num_tokens * self.max_kv_len, ...)": (
+                    'graph_buffers.token_mask(self, max_num_tokens, self.max_kv_len, "cuda")'
+                ),
             },
         ),
         *_backend(

@@ -4,6 +4,7 @@ SGLang's runtime states take a list of sizes, but its graph runners do not read 
 """
 
 from sgl_eagle.patching import InsertAfter, Patch, Prepend, ReplaceExpression
+from sgl_eagle.patching.edits import Edit
 
 EAGER = "srt/model_executor/runner/eager_runner.py"
 
@@ -15,6 +16,17 @@ def _trim(file: str, scope: str, anchor: str) -> InsertAfter:
         self.capture_bs = trim_graph_sizes(self.capture_bs)
     """
     return InsertAfter(file=file, scope=f"{scope}.__init__", anchor=anchor, code=code)
+
+
+def _cover(file: str, scope: str, arguments: str, of: str = "") -> tuple[Edit, ...]:
+    """These multiply the widest round's tokens by the largest batch, which never meet."""
+    path, code = f"srt/{file}.py", "from sgl_eagle.runtime.speculation.budget import covering_width"
+    widest = f"max_speculative_num_draft_tokens({of})"
+    call = f"covering_width({widest}, {arguments})"
+    return (
+        Prepend(file=path, scope=scope, versions=">=1", code=code),
+        ReplaceExpression(file=path, scope=scope, versions=">=1", anchor=widest, code=call),
+    )
 
 
 PATCH = Patch(
@@ -72,5 +84,22 @@ PATCH = Patch(
             code="warm_up_batch(mr, self._eager_max_bs)",
             count=2,
         ),
+        *_cover(
+            "arg_groups/moe_hook",
+            "_decode_graph_dispatch_tokens_per_rank",
+            "graph_bs, view",
+            of="server_args",
+        ),
+        *_cover(
+            "model_executor/runner/base_runner",
+            "BaseRunner._decode_autotune_num_tokens",
+            "batch_size",
+        ),
+        *_cover(
+            "model_executor/runner/flashinfer_autotune",
+            "_megamoe_autotune",
+            "mr.max_running_requests",
+        ),
+        *_cover("layers/attention/dsa_backend", "_prims_ts_decode_max_rows", "requests"),
     ),
 )

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -79,6 +80,30 @@ def test_the_budget_and_the_threshold_both_bound_the_drafted_batch(serve):
     assert small["speculation_gib"] <= 2 < default["speculation_gib"] <= 3
     held = memory("--speculative-disable-batch-threshold 4")
     assert held["largest_drafted_batch"] == 4 and held["speculation_gib"] < 2
+
+
+def test_copy_drafts_are_paid_for_within_the_budget(serve):
+    line = f"glm --drafter glm-mla-drafter {RTX}"
+    flags = "--copy-drafts off", "--speculative-num-draft-tokens 4", ""
+    plans = [serve(f"{line} {each}")["memory"] for each in flags]
+    assert [plan["widest_round"] for plan in plans] == [4, 4, 16]
+    assert plans[0]["speculation_gib"] < plans[1]["speculation_gib"]
+    assert plans[2]["largest_drafted_batch"] < plans[0]["largest_drafted_batch"]
+    assert max(plan["speculation_gib"] for plan in plans) <= 3
+
+
+def test_copying_alone_leaves_the_kv_cache_whole(serve):
+    copy, plain = (serve(f"glm {RTX} {flags}")["memory"] for flags in ("--drafter copy", ""))
+    assert (copy["drafter_gib"], copy["kv_tokens"]) == (0, plain["kv_tokens"])
+    assert 0 < copy["speculation_gib"] <= 3
+
+
+def test_a_wide_round_is_given_up_before_a_budget_is_refused(serve):
+    line = f"kimi --drafter llama-drafter {RTX} --speculation-memory"
+    least = float(re.search(r"takes ([\d.]+) GiB", serve(f"{line} 0.01")[1])[1])
+    report = serve(f"{line} {least + 0.015}")
+    assert report["memory"]["widest_round"] < 16
+    assert "tokens and not 16, to keep speculation within its budget" in report["warning"]
 
 
 def test_a_fixed_depth_lowers_the_profiles_request_limit_but_not_the_users(serve):

@@ -8,6 +8,7 @@ from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.launch.hardware import Gpu, Hardware, _free_memory
 from sgl_eagle.launch.options import DEFAULT_MODEL, parse_options
 from sgl_eagle.launch.plan import make_plan
+from sgl_eagle.launch.preflight import launch_warnings
 
 B200S = Hardware((Gpu("NVIDIA B200", 180 * 10**9),) * 8, cuda_packages=True)
 
@@ -53,7 +54,41 @@ def test_off_loads_no_drafter_whatever_else_is_given():
 
 def test_a_model_with_no_drafter_is_served_plainly_with_a_hint():
     assert plan("org/m").drafter is None
-    assert "--drafter" in plan("org/m").decisions["speculation"]
+    assert "--drafter PATH" in plan("org/m").decisions["speculation"]
+    assert "--drafter copy" in plan("org/m").decisions["speculation"]
+
+
+def test_copy_drafts_are_passed_on_only_as_given():
+    def passed(line):
+        return [flag for flag in plan(line).arguments("m", None) if "copy" in flag or "tok" in flag]
+
+    assert passed("") == passed("org/m --copy-drafts off") == []
+    assert passed("--copy-drafts off") == ["--eagle-copy-drafts=off"]
+    assert passed("--eagle-copy-drafts on") == ["--eagle-copy-drafts=on"]
+
+
+@pytest.mark.parametrize("model", ["", "org/m"])
+@pytest.mark.parametrize("flags", ["--drafter copy", "--speculative-algorithm copy"])
+def test_copying_alone_names_no_drafter_to_sglang(model, flags):
+    copy = plan(f"{model} {flags} --speculative-disable-batch-threshold 4")
+    assert (copy.algorithm, copy.drafter) == ("COPY", None)
+    assert "--speculative-disable-batch-threshold=4" in copy.arguments("m", copy.drafter)
+    assert "the fastest depth from 0 to 3" in copy.decisions["speculation"]
+    assert plan(f"{model} {flags} --speculation off").algorithm is None
+
+
+def test_a_drafter_in_a_folder_named_copy_is_still_served_and_pointed_out(tmp_path, monkeypatch):
+    def warnings(line):
+        return " ".join(launch_warnings(plan(line), Hardware(), None))
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "copy").mkdir()
+    assert plan("--drafter copy").algorithm == "COPY"
+    (tmp_path / "copy/config.json").write_text("{}")
+    assert (plan("--drafter copy").algorithm, plan("--drafter copy").drafter) == ("EAGLE3", "copy")
+    assert "pass --speculative-algorithm COPY" in warnings("--drafter copy")
+    assert (plan("--drafter ./copy").drafter, warnings("--drafter ./copy")) == ("./copy", "")
+    assert plan("--drafter copy --speculative-algorithm COPY").drafter is None
 
 
 def test_an_algorithm_that_needs_no_drafter_gets_none():
@@ -68,6 +103,9 @@ def test_an_algorithm_that_needs_no_drafter_gets_none():
         ("/org/m --speculation on", "--speculation on needs a drafter"),
         ("/org/m --speculative-algorithm EAGLE3", "EAGLE3 needs a drafter"),
         ("/org/m --speculative-disable-batch-threshold 0", "threshold needs a drafter"),
+        ("/org/m --copy-drafts on", "--copy-drafts on needs a drafter.*--drafter copy needs no"),
+        ("--drafter copy --speculative-algorithm NEXTN", "an algorithm of its own"),
+        ("--drafter d --speculative-algorithm COPY", "loads no drafter, and --drafter is d"),
         ("org/m --model-path other", "two models"),
         ("--speculation maybe", "invalid choice"),
         ("--port x", "invalid int"),

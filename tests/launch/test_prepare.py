@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -297,7 +298,7 @@ def test_a_models_own_head_is_pointed_out(hub, remarks, refusal):
     for model in ("org/glm", hub.repositories / "glm"):
         said = remarks(f"{model}", "speculation")
         assert "--speculative-algorithm NEXTN" in said
-        assert "want of a drafter" not in said
+        assert "want of a drafter" not in said and "--drafter copy" in said
     for flag in ("--speculation auto", "--speculation on", "--speculative-algorithm EAGLE3"):
         assert "--speculative-algorithm NEXTN" in refusal(f"org/glm {flag}", status=2)
     assert remarks("org/glm --speculation off", "speculation") == "off"
@@ -310,3 +311,75 @@ def test_a_head_that_is_not_there_is_not_advised(hub, remarks, refusal):
         assert "NEXTN" not in remarks(model, "speculation")
         assert "--drafter" in refusal(f"{model} --speculation auto", status=2)
         assert "show none" in remarks(f"{model} --speculative-algorithm NEXTN", "warning")
+
+
+WITH_DRAFTER = "org/qwen-32b --drafter org/qwen-32b-llama-drafter"
+
+
+@pytest.mark.parametrize(
+    ("flags", "obstacle"),
+    [
+        ("--speculative-eagle-topk 2", "draft trees"),
+        ("--worker stock", "--worker stock"),
+        ("--enable-multi-layer-eagle", "--enable-multi-layer-eagle"),
+        ("--pp-size 2", "pipeline parallelism"),
+        ("--kernels torch", "--kernels torch on a GPU"),
+    ],
+)
+def test_copy_drafts_give_way_unless_they_were_asked_for(remarks, refusal, flags, obstacle):
+    line = f"{WITH_DRAFTER} {flags}"
+    assert remarks(line, "copy drafts").startswith(f"off, because of {obstacle}")
+    assert f"on does not work with {obstacle}" in refusal(f"{line} --copy-drafts on", status=2)
+    alone = refusal(f"org/qwen-32b --drafter copy {flags}", status=2)
+    assert f"--drafter copy does not work with {obstacle}" in alone
+
+
+@pytest.mark.parametrize(
+    ("flags", "obstacle"),
+    [
+        ("--copy-drafts on --speculation off", "--speculation off"),
+        ("--copy-drafts on --speculative-algorithm NGRAM", "--speculative-algorithm NGRAM"),
+        ("--drafter copy --copy-drafts off", "--copy-drafts off"),
+        ("--drafter copy --attn-dp-size 2", "attention DP"),
+        ("--drafter copy --disaggregation-mode decode", "PD disaggregation"),
+        ("--drafter copy --lora-paths a", "LoRA"),
+    ],
+)
+def test_what_else_copying_is_refused_with(refusal, flags, obstacle):
+    assert f"does not work with {obstacle}" in refusal(f"org/qwen-32b {flags}", status=2)
+
+
+def test_the_older_sglang_does_not_copy(remarks, refusal, monkeypatch):
+    tree = prepare.patched_tree(prepare.find_source())
+    monkeypatch.setattr(prepare, "find_source", lambda _: SimpleNamespace(version="0.5.23"))
+    monkeypatch.setattr(prepare, "patched_tree", lambda _: tree)
+    assert remarks(WITH_DRAFTER, "copy drafts") == "off, because of SGLang 0.5.23"
+    for line in (f"{WITH_DRAFTER} --copy-drafts on", "org/qwen-32b --drafter copy"):
+        assert "with SGLang 0.5.23. Serve with SGLang 1.0.1" in refusal(line, status=2)
+
+
+@pytest.mark.parametrize("device", ["", "--device cpu --kernels torch"])
+@pytest.mark.parametrize(
+    ("flags", "widest"),
+    [
+        ("org/target", 16),
+        ("org/target --speculation on", 4),
+        ("org/target --speculative-num-steps 2 --speculative-num-draft-tokens 6", 6),
+        ("org/recurrent", 4),
+    ],
+)
+def test_the_summary_gives_the_widest_round(hub, remarks, device, flags, widest):
+    small = CONFIGS["qwen-32b"] | {"num_hidden_layers": 2, "vocab_size": 8}
+    hub.publish("target", small)
+    hub.publish("recurrent", small | {"layer_types": ["linear_attention", "full_attention"]})
+    said = remarks(f"{flags} --drafter copy {device}", "copy drafts")
+    assert said == f"on; the widest round verifies {widest} tokens a request"
+
+
+def test_copying_alone_downloads_only_the_model(hub, machine, capsys):
+    write(hub.repositories / "target", TARGET, weights({"norm": 64}, 0))
+    arguments = start("org/target --drafter copy")._arguments
+    assert hub.asked_for_weights == ["org/target"]
+    assert "--speculative-algorithm=COPY" in arguments
+    assert "--speculative-draft-model-path" not in arguments
+    assert capsys.readouterr().err.count("copy drafts: on") == 1

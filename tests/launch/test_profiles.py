@@ -63,6 +63,7 @@ CASES = {
     "h200x8 kimi llama-drafter": "--tp-size=8",
     "h200x8 glm llama-drafter": f"--tp-size=4 {DRAFT}=flashinfer",
     "h100x4 qwen-32b": "",
+    "h100x4 qwen-32b llama-drafter": "--tp-size=2",
 }
 # The same, with no profile: SGLang's defaults.
 BARE = [f"{RTX} kimi --tp-size 8", f"{B200} kimi llama-drafter", f"{B200} qwen-32b llama-drafter"]

@@ -1,10 +1,12 @@
 """Properties of the budget's arithmetic, for any backend, shape and limit."""
 
+import math
 import random
 from dataclasses import replace
 
 import pytest
 
+from sgl_eagle.common.draft_shape import wide_depths
 from sgl_eagle.memory.model_specs import model_spec
 from sgl_eagle.memory.speculation import (
     BUDGET_MARGIN,
@@ -38,11 +40,13 @@ def any_speculation(draw):
         serving,
         kind and model_spec(drafter_config(kind, name)),
         frozenset([draw.choice(BACKENDS)]),
-        is_eagle3=kind is not None,
+        algorithm="EAGLE3" if kind else draw.choice(["EAGLE", "COPY"]),
         depths=draw.choice([[0, depth], range(depth + 1)]) if switches else [depth],
         topk=1,
         width=depth + 1,
         switches=switches,
+        copies=(copies := draw.random() < 0.7),
+        wide_depths=wide_depths(depth, None) if copies and switches else (),
     )
 
 
@@ -66,6 +70,17 @@ def test_a_round_beyond_the_graphs_is_paid_for():
     speculation = replace(speculation, target=target)
     logits = 1000 * speculation.width * target.model.vocabulary * 4
     assert speculation.footprint(1000).total - speculation.footprint(2).total >= logits
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_as_many_wide_depths_are_given_up_as_one_request_needs(seed):
+    wanted = replace(any_speculation(random.Random(seed)), depths=[0, 3], width=4, switches=True)
+    choices = [replace(wanted, wide_depths=depths) for depths in ([], [7], [7, 15])]
+    for choice in choices:
+        budget = math.ceil(choice.footprint(1).total / (1 - BUDGET_MARGIN)) + 1
+        kept = choices[-1].within(budget)
+        assert kept.largest_batch(budget) and kept.widest_round >= choice.widest_round
+    assert choices[-1].within(0) == choices[0]
 
 
 def test_sglangs_graph_sizes():

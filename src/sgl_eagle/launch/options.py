@@ -19,6 +19,7 @@ from sgl_eagle.memory.speculation import DEFAULT_BUDGET_GIB
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILTIN_DRAFTER = "builtin"
+COPY_DRAFTER = "copy"
 _ALIASES = {
     "--tp-size": ("--tensor-parallel-size",),
     "--pp-size": ("--pipeline-parallel-size",),
@@ -62,6 +63,7 @@ class Options:
     drafter: str | None = None
     convention: str | None = None
     speculation: str | None = None
+    copy_drafts: str | None = None
     algorithm: str | None = None
     threshold: int | None = None
     worker: str | None = None
@@ -137,7 +139,8 @@ def _consumed() -> argparse.ArgumentParser:
         "--speculative-draft-model-path",
         "--speculative-draft-model",
         metavar="PATH",
-        help=f"an EAGLE-3 drafter: a folder, a Hugging Face id or '{BUILTIN_DRAFTER}'",
+        help=f"an EAGLE-3 drafter: a folder, a Hugging Face id or '{BUILTIN_DRAFTER}'; "
+        f"or '{COPY_DRAFTER}', which drafts for any model by copying alone",
     )
     add_convention_flag(parser)
     add(
@@ -145,6 +148,12 @@ def _consumed() -> argparse.ArgumentParser:
         "--eagle-speculation",
         choices=["auto", "on", "off"],
         help="auto tunes the depth as it serves; on keeps it fixed (default: auto, with a drafter)",
+    )
+    add(
+        "--copy-drafts",
+        "--eagle-copy-drafts",
+        choices=["on", "off"],
+        help="also draft by copying from earlier in the request (default: on, where it can run)",
     )
     add("--speculative-algorithm", dest="algorithm", metavar="NAME", help="default: EAGLE3")
     add(

@@ -10,21 +10,25 @@ from pathlib import Path
 
 from sgl_eagle.checkpoint.mtp_head import MTP_FLAG, has_mtp_head
 from sgl_eagle.checkpoint.published import suggest_drafter
-from sgl_eagle.common.draft_shape import draft_shape
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM, draft_shape, wide_depths
 from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.common.models import Model, read_config
 from sgl_eagle.common.mtp import switches_depth
 from sgl_eagle.launch.hardware import Hardware
-from sgl_eagle.launch.options import BUILTIN_DRAFTER, DEFAULT_MODEL, Options
+from sgl_eagle.launch.options import BUILTIN_DRAFTER, COPY_DRAFTER, DEFAULT_MODEL, Options
 from sgl_eagle.launch.output import CPU_NOTICES, ROUTINE_NOTICES
 from sgl_eagle.launch.profile_rules import BACKEND_FLAGS, DRAFT_BACKEND
+from sgl_eagle.memory.model_specs import ModelSpec
 
 EAGLE_ALGORITHMS = ("EAGLE3", "EAGLE", "NEXTN")
+OUR_ALGORITHMS = (*EAGLE_ALGORITHMS, COPY_ALGORITHM)
 _FIXING_FLAGS = (
     *("--speculative-adaptive", "--enable-lora", "--lora-paths", "--enable-hisparse"),
     *("--enable-two-batch-overlap", "--enable-multi-layer-eagle"),
 )
 _HOW_TO_GET_ONE = "Pass one with --drafter PATH, or make one with `sgl-eagle drafter`."
+_COPY_FLAG = f"--drafter {COPY_DRAFTER}"
+_HOW_TO_COPY = f"{_COPY_FLAG} needs no download: it drafts by copying from each request's context."
 # With no GPU, every process would warn of each GPU feature that it imports.
 QUIET_IMPORTS = {"PYTHONWARNINGS": "ignore:Only CUDA,ignore:Triton is not supported"}
 _CPU_ENVIRONMENT = {
@@ -94,6 +98,7 @@ class Plan:
             "--speculative-disable-batch-threshold": options.threshold if algorithm else None,
             "--eagle-speculation": options.speculation if algorithm else None,
             "--eagle-memory-budget": options.speculation_memory if algorithm else None,
+            "--eagle-copy-drafts": options.copy_drafts if algorithm else None,
             "--eagle-worker": options.worker,
             "--eagle-kernels": options.kernels,
         }
@@ -136,7 +141,8 @@ def _drafter_advice(model: str, folder: Path | None) -> tuple[bool, str]:
     if folder and (folder / "config.json").is_file():
         config, head = read_config(folder, outer=True), has_mtp_head(folder)
     own = f"Pass {MTP_FLAG} to draft with the model's own MTP head." if head else None
-    return head, " ".join(filter(None, [own, suggest_drafter(model, config)])) or _HOW_TO_GET_ONE
+    known = " ".join(filter(None, [own, suggest_drafter(model, config)]))
+    return head, f"{known or _HOW_TO_GET_ONE} {_HOW_TO_COPY}"
 
 
 def describe_no_drafter(model: str, folder: Path | None) -> str:
@@ -153,11 +159,33 @@ def _no_drafter_error(flag: str, target: Model) -> UsageError:
     return UsageError(f"{flag} needs a drafter for {target.name}. {advice}")
 
 
+def _only_copies(options: Options) -> bool:
+    """A drafter in a folder named `copy` keeps that name, unless the algorithm says otherwise."""
+    algorithm = (options.algorithm or "").upper()
+    if algorithm == COPY_ALGORITHM and options.drafter not in (None, COPY_DRAFTER):
+        raise UsageError(
+            f"--speculative-algorithm {COPY_ALGORITHM} loads no drafter, and --drafter is "
+            f"{options.drafter}. Drop the algorithm: a drafter gets copy drafts too."
+        )
+    if algorithm == COPY_ALGORITHM:
+        return True
+    if options.drafter != COPY_DRAFTER or Path(COPY_DRAFTER, "config.json").is_file():
+        return False
+    if algorithm:
+        raise UsageError(
+            f"{_COPY_FLAG} is an algorithm of its own, and --speculative-algorithm is "
+            f"{options.algorithm}. Drop one of the two."
+        )
+    return True
+
+
 def _speculation(options: Options, model: str) -> tuple[str | None, str | None]:
     """The speculative algorithm and its drafter. Some algorithms need no drafter."""
     algorithm = (options.algorithm or "EAGLE3").upper()
     if options.speculation == "off":
         return None, None
+    if _only_copies(options):
+        return COPY_ALGORITHM, None
     if options.drafter is not None or algorithm != "EAGLE3":
         return algorithm, options.drafter
     if model == DEFAULT_MODEL:
@@ -167,6 +195,7 @@ def _speculation(options: Options, model: str) -> tuple[str | None, str | None]:
         ("--speculative-algorithm EAGLE3", options.algorithm),
         ("--speculative-disable-batch-threshold", options.threshold),
         ("--speculation-memory", options.speculation_memory),
+        ("--copy-drafts on", options.copy_drafts if options.copy_drafts == "on" else None),
     ):
         if given is not None:
             raise _no_drafter_error(flag, target_model(options))
@@ -187,12 +216,64 @@ def can_switch_depth(options: Options, algorithm: str, architecture: str | None)
         return False
     asked = options.speculation == "auto" or options.threshold is not None
     named = (flags.get(flag) for flag in (*BACKEND_FLAGS, DRAFT_BACKEND))
-    return asked or algorithm == "EAGLE3" or switches_depth(architecture, [*filter(None, named)])
+    always = algorithm in ("EAGLE3", COPY_ALGORITHM)
+    return asked or always or switches_depth(architecture, [*filter(None, named)])
 
 
 def tunes_depth(options: Options, algorithm: str, architecture: str | None) -> bool:
     by_default = can_switch_depth(replace(options, threshold=None), algorithm, architecture)
     return options.speculation == "auto" or (options.speculation is None and by_default)
+
+
+def why_no_copies(plan: Plan, older: bool = False) -> str | None:
+    """What keeps copy drafts off, as far as the flags tell. `older` is for SGLang 0.5.23."""
+    options, flags = plan.options, plan.options.sglang_flags
+    obstacles = {
+        "--speculation off": plan.algorithm is None,
+        "--copy-drafts off": options.copy_drafts == "off",
+        f"--speculative-algorithm {plan.algorithm}": plan.algorithm not in OUR_ALGORITHMS,
+        f"draft trees (--speculative-eagle-topk {options.topk})": (options.topk or 1) > 1,
+        "--worker stock": options.worker == "stock",
+        "--enable-multi-layer-eagle": "--enable-multi-layer-eagle" in flags,
+        f"pipeline parallelism (--pp-size {options.pp_size})": options.pp_size > 1,
+        "--kernels torch on a GPU": options.kernels == "torch" and plan.on_cuda,
+        "SGLang 0.5.23": older,
+    }
+    if plan.algorithm == COPY_ALGORITHM:
+        ranks, role = flags.get("--attn-dp-size"), flags.get("--disaggregation-mode")
+        obstacles |= {
+            f"attention DP (--attn-dp-size {ranks})": ranks not in (None, "1"),
+            f"PD disaggregation (--disaggregation-mode {role})": role not in (None, "null"),
+            "LoRA adapters": "--enable-lora" in flags or "--lora-paths" in flags,
+        }
+    return next((name for name, found in obstacles.items() if found), None)
+
+
+def check_copies(plan: Plan, older: bool = False) -> None:
+    """Refuse copy drafts that were asked for and cannot run. The default gives way instead."""
+    alone = plan.algorithm == COPY_ALGORITHM
+    if (alone or plan.options.copy_drafts == "on") and (obstacle := why_no_copies(plan, older)):
+        named = _COPY_FLAG if plan.options.drafter else f"--speculative-algorithm {COPY_ALGORITHM}"
+        flag = named if alone else "--copy-drafts on"
+        remedy = "Serve with SGLang 1.0.1, or drop the flag" if older else "Drop one of the two"
+        raise UsageError(f"{flag} does not work with {obstacle}. {remedy}.")
+
+
+def wanted_wide_depths(options: Options, algorithm: str, model: ModelSpec) -> list[int]:
+    """Those of a server that copies, before its budget is applied."""
+    if model.recurrent or not tunes_depth(options, algorithm, model.architecture):
+        return []
+    depth, _, _ = draft_shape(options.depth, options.topk, options.width)
+    return wide_depths(depth, options.width)
+
+
+def describe_copies(options: Options, obstacle: str | None, wide: Sequence[int]) -> str:
+    if obstacle:
+        return "off, as asked" if options.copy_drafts == "off" else f"off, because of {obstacle}"
+    if "--speculative-adaptive" in options.sglang_flags:
+        return "on, in rounds as wide as SGLang's adaptive depth makes them"
+    depth, _, _ = draft_shape(options.depth, options.topk, options.width)
+    return f"on; the widest round verifies {max(wide, default=depth) + 1} tokens a request"
 
 
 def describe_speculation(
@@ -207,9 +288,11 @@ def describe_speculation(
         parts.append("the built-in drafter" if drafter == BUILTIN_DRAFTER else f"drafter {drafter}")
     elif algorithm in EAGLE_ALGORITHMS:
         parts.append("the model's own MTP head")
+    elif algorithm == COPY_ALGORITHM:
+        parts.append("copy drafts with no drafter")
     if "--speculative-adaptive" in options.rest:
         parts.append("SGLang's adaptive depth")
-    elif algorithm in EAGLE_ALGORITHMS:
+    elif algorithm in OUR_ALGORITHMS:
         depth, _, _ = draft_shape(options.depth, options.topk, options.width)
         auto = tunes_depth(options, algorithm, architecture)
         parts.append(f"the fastest depth from 0 to {depth}" if auto else f"fixed depth {depth}")
@@ -231,4 +314,6 @@ def make_plan(options: Options, hardware: Hardware) -> Plan:
         "device": device,
         "speculation": describe_speculation(options, algorithm, drafter),
     }
-    return Plan(options, on_cpu, model, drafter, algorithm, decisions)
+    plan = Plan(options, on_cpu, model, drafter, algorithm, decisions)
+    check_copies(plan)
+    return plan

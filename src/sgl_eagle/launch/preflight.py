@@ -9,9 +9,11 @@ import socket
 from pathlib import Path
 
 from sgl_eagle.checkpoint.mtp_head import lacks_mtp_head
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM
 from sgl_eagle.common.errors import SglEagleError, UsageError
 from sgl_eagle.common.models import count_parameters, has_weights
 from sgl_eagle.launch.hardware import GB, Hardware, torch_cuda
+from sgl_eagle.launch.options import COPY_DRAFTER
 from sgl_eagle.launch.plan import Plan
 from sgl_eagle.memory.model_specs import read_model_spec
 
@@ -155,6 +157,12 @@ def launch_warnings(plan: Plan, hardware: Hardware, model: Path | None) -> list[
         found.append(
             f"--host {options.host} has no --api-key. Anyone who can reach port {options.port} "
             "can use the model, and flush, pause or reconfigure the server."
+        )
+    if plan.drafter == COPY_DRAFTER:
+        found.append(
+            f"--drafter {COPY_DRAFTER} is taken as the drafter in the folder ./{COPY_DRAFTER}. "
+            f"Write ./{COPY_DRAFTER} for that, or pass --speculative-algorithm {COPY_ALGORITHM} to "
+            "draft by copying alone."
         )
     own_head = plan.algorithm in ("NEXTN", "EAGLE") and plan.drafter is None
     if own_head and model and lacks_mtp_head(model):

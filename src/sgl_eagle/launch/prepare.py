@@ -18,6 +18,7 @@ from sgl_eagle.checkpoint.loader import (
     target_config,
 )
 from sgl_eagle.common.console import say
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM
 from sgl_eagle.common.errors import UsageError
 from sgl_eagle.common.models import Model, has_weights
 from sgl_eagle.launch.fit.check import Fit, check_weights, make_fit
@@ -28,11 +29,16 @@ from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import BUILTIN_DRAFTER, Options
 from sgl_eagle.launch.plan import (
     EAGLE_ALGORITHMS,
+    OUR_ALGORITHMS,
     Plan,
+    check_copies,
+    describe_copies,
     describe_no_drafter,
     describe_speculation,
     make_plan,
     target_model,
+    wanted_wide_depths,
+    why_no_copies,
 )
 from sgl_eagle.launch.preflight import check_cpu_memory, check_driver, check_port, launch_warnings
 from sgl_eagle.launch.profiles import LaunchProfile, select_profile
@@ -183,6 +189,12 @@ def _fit(
         remarks.add("speculation", described)
     if plan.on_cuda:
         profile, fit = _fit_gpus(plan, hardware, model, drafter, placement, older)
+    if drafter.algorithm is not None:
+        wide = fit.wide_depths
+        if fit.plan is None:
+            wide = wanted_wide_depths(plan.options, drafter.algorithm, read_model_spec(model))
+        remarks.add("copy drafts", describe_copies(plan.options, why_no_copies(plan, older), wide))
+    if plan.on_cuda:
         remarks.add("profile", str(profile.name))
         remarks.add("setting", *(setting.explain() for setting in profile.settings))
         if not remarks.has("memory"):
@@ -205,20 +217,22 @@ def _fit_gpus(
     options, added = plan.options, [*drafter.flags, *placement]
     spec, drafter_spec = read_model_spec(model), read_model_spec(drafter.folder)
     eagle3 = drafter_spec if drafter.folder and drafter.algorithm == "EAGLE3" else None
-    profile = select_profile(options, hardware, spec, eagle3, os.environ, added)
+    only_copies = drafter.algorithm == COPY_ALGORITHM
+    profile = select_profile(options, hardware, spec, eagle3, os.environ, added, only_copies)
 
     flags = options.sglang_flags.followed_by([*profile.flags, *added])
     gpu = max(hardware.gpus, key=lambda gpu: gpu.memory)
     defaults = Defaults(options, flags, gpu, spec, max(profile.tp_size or options.tp_size, 1))
     if reason := check_weights(plan.model, defaults, len(hardware.gpus)):
         return profile, Fit(lines=[f"no plan, because {reason}."])
-    if drafter.algorithm and (older or drafter.algorithm not in EAGLE_ALGORITHMS):
+    if drafter.algorithm and (older or drafter.algorithm not in OUR_ALGORITHMS):
         what = "speculation on SGLang 0.5.23" if older else drafter.algorithm
         return profile, Fit(lines=[f"no plan, because the memory of {what} is not known."])
     # An MTP head that is published apart from its model keeps the whole model's config.
     is_head = drafter_spec.architecture in (spec.architecture, f"{spec.architecture}NextN")
     own_head = plan.drafter is None or (is_head and not eagle3 and spec.latent_size > 0)
-    fit = make_fit(defaults, drafter.algorithm, None if own_head else drafter_spec)
+    copies = why_no_copies(plan) is None
+    fit = make_fit(defaults, drafter.algorithm, None if own_head else drafter_spec, copies)
     return profile.with_request_limit(fit.request_limit) if fit.request_limit else profile, fit
 
 
@@ -239,6 +253,7 @@ def resolve(
     source = find_source(options.sglang)
     tree = patched_tree(source)
     older = Version(source.version).major < 1
+    check_copies(plan, older)
     check_driver(plan, hardware, tree)
     on_disk = target.is_folder and _wants_weights(options)
     model = None if target.left_to_sglang else target.fetch(weights=on_disk)

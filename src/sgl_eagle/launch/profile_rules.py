@@ -114,7 +114,7 @@ RULES = (
     Rule(
         "--speculative-eagle-topk",
         "1",
-        {"drafter": ("dense",), "attention": ("dense",), "sm": _SM100, "trtllm": (True,)},
+        {"dense_drafts": (True,), "attention": ("dense",), "sm": _SM100, "trtllm": (True,)},
         "Unless it is told that drafts are chains, SGLang moves the target from trtllm_mha to "
         "flashinfer, so speculation would change the attention kernels.",
         "arg_groups/model_override_base.py: get_default_attn_backend",

@@ -87,10 +87,13 @@ def _family(model: ModelSpec) -> str | None:
     return family if fits or not least else None
 
 
-def _fitting_tp(weights: int, model: ModelSpec, hardware: Hardware) -> int:
+def _fitting_tp(
+    weights: int, model: ModelSpec, drafter: ModelSpec | None, hardware: Hardware
+) -> int:
     """One GPU if the weights fit it. Else the fewest that leave a KV cache, or all there are."""
     memory = min(gpu.memory for gpu in hardware.gpus)
-    if weights <= _MAX_WEIGHT_SHARE * memory:
+    # A drafter's weights come out of the KV cache, which is small already near the larger share.
+    if weights <= (_TARGET_WEIGHT_SHARE if drafter else _MAX_WEIGHT_SHARE) * memory:
         return 1
     counts = [n for n in (1, 2, 4, 8, 16) if n <= len(hardware.gpus) and model.splits_over(n)]
     return next((n for n in counts if weights <= _TARGET_WEIGHT_SHARE * memory * n), counts[-1])
@@ -151,6 +154,7 @@ def select_profile(
     drafter: ModelSpec | None,
     environment: Mapping[str, str],
     added: Sequence[str] = (),
+    only_copies: bool = False,
 ) -> LaunchProfile:
     """`drafter` is the EAGLE-3 drafter, if there is one. `environment` is the user's.
 
@@ -169,12 +173,13 @@ def select_profile(
         "family": _family(model),
         "attention": model.attention,
         "weights_gb": round(weights / GB),
-        "fitting_tp": _fitting_tp(weights, model, hardware),
+        "fitting_tp": _fitting_tp(weights, model, drafter, hardware),
         "quantization_flag": quantizes,
         "inherits": _inherited_backend(flags, model, sm),
         "drafter": drafter and drafter.attention,
         "drafter_quantized": drafter and drafter.quantization is not None,
-        "trtllm": drafter and _suits_trtllm(options.topk, flags, drafter),
+        "dense_drafts": (drafter.attention == "dense") if drafter else only_copies,
+        "trtllm": _suits_trtllm(options.topk, flags, drafter or model),
     }
     tp_settings = _settings(TP_RULES, facts, flags, environment)
     facts["tp"] = LaunchProfile(settings=tp_settings).tp_size or options.tp_size

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from sgl_eagle.memory.weights import (
     size_of,
     weights_of,
 )
+
+_RECURRENT_KEY = re.compile(r"mamba_|ssm_|linear_(attn|conv)_|hybrid_override_pattern")
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class ModelSpec:
     # Whether the checkpoint asks for an FP8 KV cache.
     fp8_cache: bool = False
     multimodal: bool = False
+    # Whether some layers keep a state in place of K and V, as Mamba and linear attention do.
+    recurrent: bool = False
 
     def splits_over(self, ranks: int) -> bool:
         """Whether this TP size works. KV heads are either sharded or replicated."""
@@ -114,6 +120,8 @@ def model_spec(outer: dict[str, Any]) -> ModelSpec:
         fp8_cache=scheme.get("kv_cache_quant_algo") == "FP8"
         or section(scheme, "kv_cache_scheme").get("num_bits") == 8,
         multimodal="vision_config" in outer,
+        recurrent=any(map(_RECURRENT_KEY.match, config))
+        or (isinstance(kinds, list) and any(kind in _RECURRENT_LAYERS for kind in kinds)),
     )
 
 

@@ -103,7 +103,7 @@ def plan_memory(
     layers = math.ceil(model.cached_layers / pools.pp_size)
     kept = swapped = drafter_layers = 0
     drafter_layer = 0.0
-    if speculation is not None:
+    if speculation is not None and speculation.has_drafter:
         kept, swapped = _drafter_weights(speculation, pools.tp_size)
         drafter = speculation.drafter or replace(model, layers=1)
         drafter_layers, each = drafter.layers, pools.drafter_cache_bytes

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM, widest_batch
 from sgl_eagle.common.mtp import SWITCHING_BACKENDS
 from sgl_eagle.memory.attention import MIB, Buffer, Graphs, Pass, attention_buffers, total_size
 from sgl_eagle.memory.model_specs import ModelSpec
@@ -115,11 +116,12 @@ class Footprint:
 @dataclass(frozen=True)
 class Speculation:
     target: Serving
-    # None for the target's own MTP head.
+    # None for the target's own MTP head, and where only copies are drafted.
     drafter: ModelSpec | None
     drafter_backends: frozenset[str]
-    is_eagle3: bool
-    # The depths with graphs of their own.
+    # SGLang's --speculative-algorithm.
+    algorithm: str
+    # The depths with graphs of their own, apart from the wide ones.
     depths: Sequence[int]
     topk: int
     # The tokens that the target verifies for a request, at the deepest.
@@ -128,6 +130,23 @@ class Speculation:
     switches: bool
     # A batch that is drafted whatever the budget.
     least_batch: int = 0
+    # Whether drafts are copied, which takes a table of each drafted request's tokens.
+    copies: bool = False
+    # The depths that only copies fill, in order. They have no draft steps, and small batches.
+    wide_depths: Sequence[int] = ()
+
+    @property
+    def is_eagle3(self) -> bool:
+        return self.algorithm == "EAGLE3"
+
+    @property
+    def has_drafter(self) -> bool:
+        return self.algorithm != COPY_ALGORITHM
+
+    @property
+    def widest_round(self) -> int:
+        """The most tokens that the target verifies for a request."""
+        return self.wide_depths[-1] + 1 if self.wide_depths else self.width
 
     @property
     def _state_bytes(self) -> int:
@@ -154,63 +173,91 @@ class Speculation:
     def _width(self, depth: int) -> int:
         return self.width if depth == max(self.depths) else depth + 1
 
-    def _target_graphs(self, sizes: Sequence[int], undrafted: Sequence[int]) -> list[Graphs]:
+    def _verify(self, depth: int, sizes: Sequence[int]) -> Graphs:
+        return self.target.graphs(Pass.VERIFY, sizes, self._width(depth), depth)
+
+    def _target_graphs(self, batch: int) -> list[Graphs]:
+        sizes = up_to(self.target.graph_sizes, self.target.request_limit)
         return [
-            self.target.graphs(Pass.VERIFY, sizes, self._width(depth), depth)
+            self._verify(depth, sizes_serving(sizes, self._batch_at(depth, batch)))
             if depth
-            else self.target.graphs(Pass.DECODE, undrafted)
-            for depth in self.depths
+            else self.target.graphs(Pass.DECODE, sizes)
+            for depth in (*self.depths, *self.wide_depths)
         ]
 
-    def _buffers(self, sizes: Sequence[int], undrafted: Sequence[int]) -> int:
+    def _batch_at(self, depth: int, batch: int) -> int:
+        return min(batch, widest_batch(depth)) if depth in self.wide_depths else batch
+
+    def _drafter_buffers(self, targets: Sequence[Graphs]) -> Iterator[Buffer]:
         model = self.drafter or self.target.model
-        targets = self._target_graphs(sizes, undrafted)
-        buffers = [buffer for graphs in targets for buffer in self.target.buffers(graphs)]
         for graphs in targets:
             drafts = [replace(graphs, model=model, pass_=Pass.DRAFT_EXTEND)]
-            buffers.append(Buffer(graphs.tokens * self._state_bytes, f"{graphs.tokens} states"))
+            yield Buffer(graphs.tokens * self._state_bytes, f"{graphs.tokens} states")
             if not graphs.depth and self._writes_only_kv:
                 drafts = [replace(drafts[0], sizes=())]
-            elif graphs.depth > 1:
+            elif graphs.depth > 1 and graphs.depth not in self.wide_depths:
                 drafts.append(replace(drafts[0], pass_=Pass.DRAFT, width=self.topk))
             for backend, each in itertools.product(self.drafter_backends, drafts):
-                buffers += attention_buffers(backend, each)
+                yield from attention_buffers(backend, each)
         if model.draft_vocabulary != self.target.model.vocabulary:
-            rows = max(graphs.tokens for graphs in targets)
-            buffers.append(Buffer(rows * model.draft_vocabulary * 4))
-        return total_size(buffers) + self.target.prefill_graph_tokens * self._prefill_input_bytes
+            yield Buffer(max(graphs.tokens for graphs in targets) * model.draft_vocabulary * 4)
+        yield Buffer(self.target.prefill_graph_tokens * self._prefill_input_bytes)
 
-    def _graphs(self, sizes: Sequence[int], undrafted: Sequence[int]) -> int:
-        model, plain = self.target.model, self.target.plain_sizes
-        targets = self._target_graphs(sizes, undrafted)
-        count = sum(len(graphs.sizes) for graphs in targets)
-        # For each of the target's graphs, the drafter has one or two of a layer or a few.
-        layers = (count - len(plain)) * model.layers + count * max(self.depths)
-        # Each graph keeps its output: the target's states, and the drafter's state for each row.
-        rows = sum(sum(graphs.sizes) * graphs.width for graphs in targets)
-        outputs = rows * (self._state_bytes + model.hidden * 2)
+    def _buffers(self, targets: Sequence[Graphs]) -> int:
+        buffers = [buffer for graphs in targets for buffer in self.target.buffers(graphs)]
+        if self.has_drafter:
+            buffers += self._drafter_buffers(targets)
+        return total_size(buffers)
+
+    def _graphs(self, targets: Sequence[Graphs], plain: Sequence[int]) -> int:
+        """`plain` has the batch sizes that the same server would capture with speculation off."""
+        model, backends = self.target.model, self.target.backends
+        layers = (sum(len(graphs.sizes) for graphs in targets) - len(plain)) * model.layers
+        outputs = 0
+        if self.has_drafter:
+            backends |= self.drafter_backends
+            for graphs in targets:
+                # For each of the target's graphs, the drafter has one or two of a layer or a few.
+                is_wide = graphs.depth in self.wide_depths
+                layers += len(graphs.sizes) * (1 if is_wide else max(self.depths))
+                # A graph keeps its output: the target's states and the drafter's, for each row.
+                outputs += sum(graphs.sizes) * graphs.width * (self._state_bytes + model.hidden * 2)
         # The graphs share their activations, of which the logits and a sparse index's scores grow.
         wider = max(graphs.tokens for graphs in targets) - max(plain, default=0)
         row = 4 * model.vocabulary + 4 * self.target.context * (model.attention == "sparse")
         activations = max(wider, 0) * row
-        if model.latent_size and "triton" in self.target.backends | self.drafter_backends:
+        if model.latent_size and "triton" in backends:
             activations += _VERIFY_WORKSPACE
         return max(layers, 0) * _GRAPH_BYTES_PER_LAYER + outputs + activations
+
+    def _eager_round(self, graphs: Graphs, batch: int) -> int:
+        """A round beyond the graphs allocates buffers of the same kind as it runs."""
+        requests = self._batch_at(graphs.depth, batch)
+        if not graphs.depth or requests <= graphs.requests:
+            return 0
+        whole, fixed = (self._buffers([replace(graphs, sizes=each)]) for each in ([requests], []))
+        return whole - fixed
 
     def footprint(self, batch: int) -> Footprint:
         """With at most `batch` requests in a drafted round."""
         target = self.target
         if not self.switches:
             target = replace(target, request_limit=batch)
-        undrafted = up_to(target.graph_sizes, target.request_limit)
-        sizes = sizes_serving(undrafted, batch)
-        buffers = self._buffers(sizes, undrafted)
-        graphs = replace(self, target=target)._graphs(sizes, undrafted)
-        if batch > max(sizes, default=0):
-            # A round beyond the graphs allocates buffers of the same kind as it runs.
-            deepest = replace(self, depths=[max(self.depths)])
-            graphs += deepest._buffers([batch], []) - deepest._buffers([], [])
-        return Footprint(max(buffers - target.plain_buffers, 0), graphs)
+        targets = replace(self, target=target)._target_graphs(batch)
+        buffers = max(self._buffers(targets) - target.plain_buffers, 0)
+        graphs = self._graphs(targets, target.plain_sizes)
+        graphs += max(self._eager_round(each, batch) for each in targets)
+        if self.copies:
+            buffers += batch * target.context * 4
+            # The lookup has a graph of two kernels for each power of two.
+            graphs += (batch.bit_length() + 1) * _GRAPH_BYTES_PER_LAYER
+        return Footprint(buffers, graphs)
+
+    def within(self, budget: int) -> "Speculation":
+        """Without those of the widest depths that would leave `budget` no room for one request."""
+        if not self.wide_depths or self.footprint(1).total <= budget * (1 - BUDGET_MARGIN):
+            return self
+        return replace(self, wide_depths=self.wide_depths[:-1]).within(budget)
 
     def largest_batch(self, budget: int) -> int:
         """The most requests that `budget` bytes can draft for: the request limit, if all. Or 0."""

@@ -1,5 +1,6 @@
 """Make a launch's memory plan, refuse weights that cannot fit, and put the rest into words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sgl_eagle.common.errors import SglEagleError
@@ -30,6 +31,9 @@ class Fit:
     drafted_batch: int | None = None
     # The --max-running-requests that holds a batch to that, where the depth cannot switch.
     request_limit: int | None = None
+    # Those that the budget holds, and the most tokens that a round verifies for a request.
+    wide_depths: Sequence[int] = ()
+    widest_round: int | None = None
 
     def as_json(self) -> dict[str, object] | None:
         if (plan := self.plan) is None:
@@ -45,7 +49,12 @@ class Fit:
             "total": plan.total,
         }
         report = {f"{name}_gib": round(size / GIB, 2) for name, size in sizes.items()}
-        return {**report, "kv_tokens": plan.kv_tokens, "largest_drafted_batch": self.drafted_batch}
+        return {
+            **report,
+            "kv_tokens": plan.kv_tokens,
+            "largest_drafted_batch": self.drafted_batch,
+            "widest_round": self.widest_round,
+        }
 
 
 def _gib(size: float) -> str:
@@ -82,9 +91,12 @@ def _refuse_weights(name: str, defaults: Defaults, gpus: int) -> None:
     )
 
 
+def _budget(options: Options) -> int:
+    return int((options.speculation_memory or DEFAULT_BUDGET_GIB) * GIB)
+
+
 def _drafted_batch(options: Options, speculation: Speculation, limit_is_given: bool) -> int:
-    budget = int((options.speculation_memory or DEFAULT_BUDGET_GIB) * GIB)
-    batch = speculation.largest_batch(budget)
+    batch = speculation.largest_batch(_budget(options))
     if not batch and options.speculation_memory:
         raise SglEagleError(
             f"drafting for one request takes {speculation.footprint(1).total / GIB:.2f} GiB of "
@@ -95,13 +107,15 @@ def _drafted_batch(options: Options, speculation: Speculation, limit_is_given: b
     return max(batch, 1) if options.threshold is None else min(max(batch, 1), options.threshold)
 
 
-def _lines(fit: Fit, plan: MemoryPlan, model: ModelSpec, speculates: bool) -> list[str]:
+def _lines(
+    fit: Fit, plan: MemoryPlan, model: ModelSpec, speculation: Speculation | None
+) -> list[str]:
     source = "the checkpoint's size" if model.is_weighed else "the config's shapes"
     rows = [("weights", plan.weights, f"estimated from {source}")]
-    if speculates:
+    if speculation and speculation.has_drafter:
         rows.append(("drafter", plan.drafter, "its weights and KV cache, estimated"))
     rows.append(("KV cache", plan.kv_cache, f"about {plan.kv_tokens:,} tokens, by what is left"))
-    if speculates:
+    if speculation:
         what = f"workspaces, and an estimated {_gib(plan.speculation.graphs)} of graphs"
         rows.append(("speculation", plan.speculation.total, what))
     rows.append(("runtime", plan.runtime, "CUDA and NCCL, estimated, and decoding's tables"))
@@ -159,21 +173,30 @@ def check_weights(name: str, defaults: Defaults, gpus: int) -> str | None:
     return None
 
 
-def make_fit(defaults: Defaults, algorithm: str | None, drafter: ModelSpec | None) -> Fit:
-    """With an `algorithm` and no `drafter`, the model's own MTP head drafts."""
+def make_fit(
+    defaults: Defaults, algorithm: str | None, drafter: ModelSpec | None, copies: bool
+) -> Fit:
+    """With an EAGLE `algorithm` and no `drafter`, the model's own MTP head drafts."""
     options, model = defaults.options, defaults.model
     fit, batch, pools = Fit(), 0, defaults.pools()
-    speculation = defaults.speculation(algorithm, drafter) if algorithm else None
+    wanted = defaults.speculation(algorithm, drafter, copies) if algorithm else None
+    speculation = wanted and wanted.within(_budget(options))
     serving = speculation.target if speculation else defaults.serving(speculates=False)
     if speculation is not None:
+        fit = Fit(wide_depths=speculation.wide_depths, widest_round=speculation.widest_round)
         users_limit = "--max-running-requests" in options.sglang_flags
         batch = _drafted_batch(options, speculation, users_limit)
         if batch < serving.request_limit:
             limit = None if speculation.switches else batch * (pools.tp_size // serving.ranks)
-            fit = Fit(drafted_batch=batch, request_limit=limit)
+            fit = replace(fit, drafted_batch=batch, request_limit=limit)
     plan = plan_memory(serving, speculation, pools, batch)
     fp8 = replace(pools, cache_bytes=min(pools.cache_bytes, 1))
     with_fp8 = plan_memory(serving, speculation, fp8, batch)
     warnings = _warnings(defaults, plan, with_fp8, serving.context)
-    lines = _lines(fit, plan, model, speculation is not None)
+    if wanted and wanted.widest_round != fit.widest_round:
+        warnings.append(
+            f"the widest round has {fit.widest_round} tokens and not {wanted.widest_round}, to "
+            "keep speculation within its budget. To have it, raise --speculation-memory."
+        )
+    lines = _lines(fit, plan, model, speculation)
     return replace(fit, plan=plan, lines=lines, warnings=warnings)

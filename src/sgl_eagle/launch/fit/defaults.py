@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from sgl_eagle.common.draft_shape import draft_shape
 from sgl_eagle.launch.hardware import Gpu
 from sgl_eagle.launch.options import Options, SglangFlags
-from sgl_eagle.launch.plan import can_switch_depth, tunes_depth
+from sgl_eagle.launch.plan import can_switch_depth, tunes_depth, wanted_wide_depths
 from sgl_eagle.memory.attention import MIB
 from sgl_eagle.memory.model_specs import ModelSpec
 from sgl_eagle.memory.plan import Pools
@@ -154,7 +154,7 @@ class Defaults:
             trtllm_sparse=self.model.attention == "sparse" and self.gpu.sm // 10 == 10,
         )
 
-    def speculation(self, algorithm: str, drafter: ModelSpec | None) -> Speculation:
+    def speculation(self, algorithm: str, drafter: ModelSpec | None, copies: bool) -> Speculation:
         options, serving = self.options, self.serving(speculates=True)
         depth, topk, width = draft_shape(options.depth, options.topk, options.width)
         depth, topk = max(depth, 1), max(topk, 1)
@@ -172,10 +172,12 @@ class Defaults:
             serving,
             drafter,
             frozenset([own_backend]) if own_backend else serving.backends,
-            is_eagle3=algorithm == "EAGLE3",
+            algorithm=algorithm,
             depths=depths,
             topk=topk,
             width=width if topk > 1 else max(depths) + 1,
             switches=switches,
             least_batch=STOCK_REQUESTS // self._attention_dp * is_baseline,
+            copies=copies,
+            wide_depths=wanted_wide_depths(options, algorithm, self.model) if copies else (),
         )

@@ -54,9 +54,27 @@ def trim_graph_sizes(sizes: list[int], width: int | None = None) -> list[int]:
     threshold = spec.speculative_disable_batch_threshold
     if depth and threshold is not None:
         sizes = sizes_serving(sizes, threshold)
-    if not BEFORE_1 and depth in (spec.eagle_wide_depths or ()):
+    if depth in (spec.eagle_wide_depths or ()):
         sizes = sizes_serving(sizes, widest_batch(depth))
     return sizes
+
+
+def covering_width(widest: int | None, requests: int, spec: Any = None) -> int | None:
+    """The tokens for each of `requests` that hold any round. SGLang would give each the `widest`.
+
+    A wide round has few requests, so that is four times too much.
+    """
+    from sglang.srt.runtime_context import get_spec
+    from sglang.srt.speculative.adaptive_spec_params import resolve_candidate_steps_from_config
+
+    spec = spec or get_spec()
+    if not (wide := spec.eagle_wide_depths) or not requests:
+        return widest
+    rows = (
+        (min(requests, widest_batch(depth)) if depth in wide else requests) * (depth + 1)
+        for depth in resolve_candidate_steps_from_config(spec.speculative_adaptive_config)
+    )
+    return math.ceil(max(rows) / requests)
 
 
 def warm_up_batch(model_runner: Any, requests: int) -> int:
@@ -119,12 +137,14 @@ def _speculation(server_args: Any, depths: Sequence[int], switches: bool) -> Spe
         serving,
         drafter,
         frozenset([own_backend]) if own_backend else backends,
-        is_eagle3=given.speculative_algorithm == "EAGLE3",
+        algorithm=given.speculative_algorithm,
         depths=depths,
         topk=topk,
         width=(given.speculative_num_draft_tokens or 1) if topk > 1 else max(depths) + 1,
         switches=switches,
         least_batch=STOCK_REQUESTS // given.attn_dp_size * is_baseline,
+        copies=given.eagle_copy_drafts == "on",
+        wide_depths=given.eagle_wide_depths or (),
     )
 
 
@@ -134,14 +154,35 @@ def check_budget(server_args: Any) -> None:
     if budget is not None and not 0 < budget < math.inf:
         raise ValueError(f"{BUDGET} is a size in GiB, so it cannot be {budget}.")
     if budget is not None and not is_budgeted(given):
-        raise ValueError(f"{BUDGET} needs SGLang 1.0.1, and EAGLE3, EAGLE or NEXTN with one head.")
+        raise ValueError(
+            f"{BUDGET} needs SGLang 1.0.1, and COPY, or EAGLE3, EAGLE or NEXTN with one head."
+        )
+
+
+def _budget(given: Any) -> tuple[int, str]:
+    """In bytes, and in words."""
+    size = given.eagle_memory_budget or DEFAULT_BUDGET_GIB
+    return int(size * GIB), f"{size:g} GiB ({BUDGET})"
+
+
+def _fit_wide_depths(server_args: Any, wanted: Speculation) -> Speculation:
+    budget, words = _budget(resolving_view(server_args))
+    kept = wanted.within(budget)
+    if kept.wide_depths != wanted.wide_depths:
+        declare_resolution(server_args, __name__, eagle_wide_depths=[*kept.wide_depths] or None)
+        logger.warning(
+            "The widest round has %d tokens and not %d, to keep speculation within %s.",
+            kept.widest_round,
+            wanted.widest_round,
+            words,
+        )
+    return kept
 
 
 def _largest_batch(speculation: Speculation, given: Any) -> tuple[int, str]:
     """The batch, and the budget in words."""
-    budget = given.eagle_memory_budget or DEFAULT_BUDGET_GIB
-    batch, words = speculation.largest_batch(int(budget * GIB)), f"{budget:g} GiB ({BUDGET})"
-    if not batch:
+    budget, words = _budget(given)
+    if not (batch := speculation.largest_batch(budget)):
         least = f"Drafting for one request takes {speculation.footprint(1).total / GIB:.2f} GiB"
         if given.eagle_memory_budget:
             raise ValueError(f"{least}, and the budget is {words}. Raise it.")
@@ -150,12 +191,15 @@ def _largest_batch(speculation: Speculation, given: Any) -> tuple[int, str]:
 
 
 def budget_threshold(server_args: Any, depths: Sequence[int]) -> int | None:
-    """The threshold for a server that can switch to depth 0: the user's, or the budget's."""
+    """The threshold for a server that can switch to depth 0: the user's, or the budget's.
+
+    `depths` are the ordinary ones. A wide depth that the budget cannot hold is given up here.
+    """
     given = resolving_view(server_args)
     threshold = given.speculative_disable_batch_threshold
     if not is_budgeted(given):
         return threshold
-    speculation = _speculation(server_args, depths, switches=True)
+    speculation = _fit_wide_depths(server_args, _speculation(server_args, depths, switches=True))
     batch, budget = _largest_batch(speculation, given)
     if batch >= min(speculation.target.request_limit, math.inf if threshold is None else threshold):
         return threshold

@@ -9,7 +9,7 @@ The patched backends allocate through this module. Outside `init_graph_state` it
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_si
 from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
-from sgl_eagle.runtime.speculation.budget import is_budgeted
+from sgl_eagle.runtime.speculation.budget import is_budgeted, trim_graph_sizes
 
 
 @dataclass
@@ -31,9 +31,16 @@ class _Runner:
     max_bs: int
     # The largest batch of this role at any depth. A captured buffer cannot grow afterwards.
     max_bs_of_role: int
+    # The requests and width of each wide round's largest graph. These are captured last, and under
+    # a small threshold they have the most tokens.
+    wide_shapes: list[tuple[int, int]]
     # The draft steps, and the parts of a hybrid backend, each need a buffer of their own.
     backends: list[int] = field(default_factory=list)
     masks: int = 0
+
+    @property
+    def wide_tokens(self) -> int:
+        return max((requests * width for requests, width in self.wide_shapes), default=0)
 
     def position_of(self, backend: object) -> int:
         if id(backend) not in self.backends:
@@ -43,6 +50,14 @@ class _Runner:
 
 _runner: _Runner | None = None
 _buffers: dict[tuple[object, ...], Tensor] = {}
+
+
+def _wide_shapes(model_runner: Any) -> list[tuple[int, int]]:
+    widths = (depth + 1 for depth in get_spec().eagle_wide_depths or ())
+    return [
+        (trim_graph_sizes(get_batch_sizes_to_capture(model_runner, width)[0], width)[-1], width)
+        for width in widths
+    ]
 
 
 def init_graph_state(runner: Any, backend: Any) -> None:
@@ -57,7 +72,8 @@ def init_graph_state(runner: Any, backend: Any) -> None:
             runs_undrafted = not mode.is_decode() and not skips
         if spec.speculative_adaptive and runs_undrafted:
             largest = max(largest, *get_batch_sizes_to_capture(runner.model_runner)[0])
-        _runner = _Runner(role, mode, runner.max_bs, largest)
+        wide = [] if role == "draft" else _wide_shapes(runner.model_runner)
+        _runner = _Runner(role, mode, runner.max_bs, largest, wide)
     try:
         backend.init_cuda_graph_state(runner.max_bs, runner.max_num_token)
     finally:
@@ -98,11 +114,24 @@ def shared(
     return _buffers[key][:size].view(shape)
 
 
-def verify_mask(size: int, dtype: torch.dtype, device: str) -> Tensor:
+def verify_mask(
+    size_of: Callable[[int, int], int], requests: int, width: int, dtype: torch.dtype, device: str
+) -> Tensor:
     """The maker does not know its backend, and under two-batch overlap three masks are live."""
-    if _runner is not None:
-        _runner.masks += 1
-    return shared(None, f"mask {_runner and _runner.masks}", [size], dtype, device)
+    size = size_of(requests, width)
+    if _runner is None:
+        return torch.zeros(size, dtype=dtype, device=device)
+    _runner.masks += 1
+    capacity = max((size_of(*shape) for shape in _runner.wide_shapes), default=0)
+    return shared(None, f"mask {_runner.masks}", [size], dtype, device, capacity)
+
+
+def token_mask(backend: object, tokens: int, width: int, device: str) -> Tensor:
+    """FlashInfer's mask, which has a row for each token that is verified."""
+    if not may_verify():
+        return torch.zeros(0, dtype=torch.uint8, device=device)
+    spare = _runner.wide_tokens if _runner else 0
+    return shared(backend, "mask", [tokens * width], torch.uint8, device, spare * width)
 
 
 def kv_table(
@@ -117,7 +146,9 @@ def kv_table(
 
 def sparse_slots(backend: object, rows: int, width: int, device: str) -> Tensor:
     """Sparse attention's table, with a row for each token. The target has none at depth 0."""
-    spare = _runner.max_bs_of_role if _runner and _runner.role != "target" else 0
+    spare = 0
+    if _runner is not None:
+        spare = max(_runner.wide_tokens, _runner.max_bs_of_role * (_runner.role != "target"))
     return shared(backend, "slots", (rows, width), torch.int32, device, spare * width)
 
 
