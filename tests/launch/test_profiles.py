@@ -54,6 +54,8 @@ CASES = {
         f"--tp-size=8 {DRAFT}=trtllm_mha --speculative-draft-model-quantization=unquant"
     ),
     f"{B200} qwen-32b": "",
+    f"{B200} qwen-32b --drafter copy": "--speculative-eagle-topk=1",
+    f"{B200} kimi --drafter copy": "--tp-size=8",
     f"{B200} qwen-32b llama-drafter": "--speculative-eagle-topk=1",
     f"{B200} qwen-32b llama-drafter --worker stock --speculative-adaptive": (
         "--speculative-eagle-topk=1"
@@ -114,9 +116,10 @@ def planned(models, case, variables=None, hardware=None, profile=True):
     hardware = hardware or node(name)
     specs = read_model_spec(models / model), drafter and read_model_spec(drafter)
     chosen = LaunchProfile()
-    if profile:
-        chosen = select_profile(options, hardware, *specs, variables or {})
     plan = make_plan(options, hardware)
+    if profile:
+        only_copies = plan.algorithm == "COPY"
+        chosen = select_profile(options, hardware, *specs, variables or {}, (), only_copies)
     arguments = plan.arguments(str(models / model), drafter and str(drafter), chosen.flags)
     return SimpleNamespace(
         profile=chosen, arguments=arguments, tp_size=chosen.tp_size or options.tp_size
@@ -177,8 +180,8 @@ def test_sglangs_defaults_are_as_wrong_as_the_reasons_say(models, sglang):
     assert llama_drafter["attention_backend"] == "trtllm_mla"
     assert llama_drafter["speculative_draft_attention_backend"] is None
     assert qwen["attention_backend"] == "flashinfer"
-    for case in (f"{B200} qwen-32b", f"{B200} qwen-32b llama-drafter"):
-        assert sglang[1][case, True]["attention_backend"] == "trtllm_mha"
+    for drafter in ("", " llama-drafter", " --drafter copy"):
+        assert sglang[1][f"{B200} qwen-32b{drafter}", True]["attention_backend"] == "trtllm_mha"
 
 
 def test_full_prefill_graphs_fix_the_depth(sglang):

@@ -9,6 +9,7 @@ import shlex
 
 import pytest
 
+from sgl_eagle.common.draft_shape import WIDE_ROWS, widest_batch
 from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.plan import make_plan
@@ -27,6 +28,11 @@ FIXED_DEPTH = [
     f"{B200} kimi mla-drafter --attn-dp-size 8",
     f"{H200} qwen-32b llama-drafter --speculative-eagle-topk 4",
 ]
+# Here a wide round has more tokens than any of the drafter's, whose graphs are captured first.
+SMALL_THRESHOLD = [
+    f"{case} --speculative-disable-batch-threshold 8"
+    for case in (f"{RTX} kimi llama-drafter", f"{RTX} qwen-32b llama-drafter", f"{B200} glm {MTP}")
+]
 OTHERS = [
     *(
         f"{node} {name} {kind}"
@@ -40,6 +46,11 @@ OTHERS = [
     f"{RTX} kimi mla-drafter --speculation on --speculation-memory 1.5",
     f"{RTX} kimi mla-drafter --attention-backend flashinfer",
     f"{RTX} kimi mla-drafter --speculative-num-steps 6 --kv-cache-dtype fp8_e4m3",
+    *(f"{node} {name} --drafter copy" for node in (RTX, B200) for name in ("kimi", "glm")),
+    f"{B200} qwen-32b --drafter copy",
+    f"{RTX} kimi mla-drafter --copy-drafts off",
+    f"{B200} glm {MTP} --copy-drafts off",
+    *SMALL_THRESHOLD,
     *FIXED_DEPTH,
 ]
 # SGLang cannot run an MLA drafter beside a target with no MLA.
@@ -104,17 +115,31 @@ def test_the_server_drafts_for_the_batches_that_the_plan_says(start, case):
     if case in FIXED_DEPTH:
         assert (found["threshold"], found["request_limit"]) == (None, fit.drafted_batch)
     else:
-        assert found["threshold"] == fit.drafted_batch >= 8
-        assert f"Batches of more than {fit.drafted_batch} requests are not" in found["log"]
+        assert found["threshold"] == fit.drafted_batch
+        if fit.drafted_batch and case not in SMALL_THRESHOLD:
+            assert fit.drafted_batch >= 8
+            assert f"Batches of more than {fit.drafted_batch} requests are not" in found["log"]
         # With or without speculation, SGLang admits at most one request for two KV tokens.
         assert found["request_limit"] == min(plain["request_limit"], found["kv_tokens"] // 2)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_wide_rounds_have_few_graphs_and_share_the_other_depths_buffers(start, case):
+    fit, found, _ = start(case)
+    is_narrow = case in FIXED_DEPTH or "--speculation on" in case or "--copy-drafts off" in case
+    assert list(fit.wide_depths) == ([] if is_narrow else [7, 15])
+    assert found["wide_graphs"] == [
+        [depth, min(widest_batch(depth), fit.drafted_batch or WIDE_ROWS), False]
+        for depth in fit.wide_depths
+    ]
+    assert found["regrown"] < 2**20
 
 
 @pytest.mark.parametrize("case", QUICK)
 def test_warm_up_and_all_reduce_are_sized_for_the_widest_round(start, case):
     fit, found, plain = start(case)
     for size in ("warm_up_tokens", "all_reduce_rows"):
-        assert found[size] == max(plain[size], 4 * fit.drafted_batch)
+        assert found[size] == max(plain[size], 4 * fit.drafted_batch, WIDE_ROWS)
 
 
 @pytest.mark.full

@@ -228,6 +228,7 @@ def tunes_depth(options: Options, algorithm: str, architecture: str | None) -> b
 def why_no_copies(plan: Plan, older: bool = False) -> str | None:
     """What keeps copy drafts off, as far as the flags tell. `older` is for SGLang 0.5.23."""
     options, flags = plan.options, plan.options.sglang_flags
+    kernels = options.kernels or ("triton" if plan.on_cuda else "torch")
     obstacles = {
         "--speculation off": plan.algorithm is None,
         "--copy-drafts off": options.copy_drafts == "off",
@@ -236,7 +237,7 @@ def why_no_copies(plan: Plan, older: bool = False) -> str | None:
         "--worker stock": options.worker == "stock",
         "--enable-multi-layer-eagle": "--enable-multi-layer-eagle" in flags,
         f"pipeline parallelism (--pp-size {options.pp_size})": options.pp_size > 1,
-        "--kernels torch on a GPU": options.kernels == "torch" and plan.on_cuda,
+        "--kernels torch on a GPU": not plan.on_cpu and kernels == "torch",
         "SGLang 0.5.23": older,
     }
     if plan.algorithm == COPY_ALGORITHM:
@@ -245,6 +246,7 @@ def why_no_copies(plan: Plan, older: bool = False) -> str | None:
             f"attention DP (--attn-dp-size {ranks})": ranks not in (None, "1"),
             f"PD disaggregation (--disaggregation-mode {role})": role not in (None, "null"),
             "LoRA adapters": "--enable-lora" in flags or "--lora-paths" in flags,
+            "--enable-return-hidden-states": "--enable-return-hidden-states" in flags,
         }
     return next((name for name, found in obstacles.items() if found), None)
 

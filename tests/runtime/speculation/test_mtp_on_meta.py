@@ -14,7 +14,10 @@ from support.large_models import TARGETS
 from support.servers import environment
 
 GLM = TARGETS["glm"] | {"num_hidden_layers": 4, "indexer_rope_interleave": True}
-FLAGS = ("--speculative-algorithm=NEXTN", "--tp-size=8", "--cuda-graph-bs-decode=4")
+FLAGS = (
+    *("--speculative-algorithm=NEXTN", "--tp-size=8", "--cuda-graph-bs-decode=4"),
+    "--eagle-kernels=torch",
+)
 
 
 @pytest.mark.parametrize(

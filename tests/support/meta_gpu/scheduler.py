@@ -21,11 +21,16 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.server_args import prepare_server_args
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from sgl_eagle.common.draft_shape import COPY_ALGORITHM
+from sgl_eagle.runtime.speculation import graph_buffers, self_check
 from support.meta_gpu import device
 from support.meta_gpu.device import Gpu
 
 FLAGS = (
-    *("--load-format=dummy", "--skip-tokenizer-init", "--eagle-kernels=torch"),
+    *(
+        "--load-format=dummy",
+        "--skip-tokenizer-init",
+    ),
     *("--disable-custom-all-reduce", "--disable-flashinfer-autotune"),
 )
 
@@ -55,7 +60,21 @@ pynccl.PyNcclCommunicator = shm_broadcast.MessageQueue = MagicMock()
 memory_hook.get_device_memory_capacity = lambda *_: Gpu.memory / 2**20
 loader.DummyModelLoader.load_model = _build_model
 BaseRunner.warmup = PrefillCudaGraphRunner.capture = _nothing
-FullCudaGraphBackend.capture_one = _nothing
+FullCudaGraphBackend.capture_one = self_check.check_kernels = _nothing
+
+
+class _Buffers(dict):
+    """Counts the shared buffers that a later depth outgrew, as earlier graphs keep the old one."""
+
+    regrown = 0
+
+    def __setitem__(self, key, buffer):
+        if key in self:
+            _Buffers.regrown += self[key].nbytes
+        super().__setitem__(key, buffer)
+
+
+graph_buffers._buffers = _Buffers()
 
 
 class _Started(Exception):
@@ -88,6 +107,16 @@ def _masks(backend):
     )
 
 
+def _wide_graphs(worker):
+    """Each wide depth, the largest batch of its verify graphs, and whether it has draft steps."""
+    depths = get_spec().eagle_wide_depths or ()
+    states = {depth: worker.adaptive_controller._states[depth] for depth in depths}
+    return [
+        [depth, state.target_graph_runner.max_bs, state.draft_attn_backend is not None]
+        for depth, state in states.items()
+    ]
+
+
 def weigh(flags):
     log = io.StringIO()
     arguments = prepare_server_args([*flags, *FLAGS])
@@ -103,17 +132,22 @@ def weigh(flags):
     gc.collect()
 
     target = server.tp_worker.model_runner
-    drafter = server.draft_worker and server.draft_worker.draft_worker.draft_runner
+    worker = server.draft_worker
+    drafter = (
+        worker.draft_worker.draft_runner
+        if worker and get_spec().speculative_algorithm != COPY_ALGORITHM
+        else None
+    )
     models = [runner.model for runner in (target, drafter) if runner]
     weights = [[*model.parameters(), *model.buffers()] for model in models]
     both = _bytes(itertools.chain(*weights))
     found = {
         "weights": _bytes(weights[0]),
-        "drafter": drafter and both - _bytes(weights[0]) + _cache_bytes(drafter),
+        "drafter": both - _bytes(weights[0]) + _cache_bytes(drafter) if drafter else 0,
         "kv_cache": _cache_bytes(target),
         "request_table": target.req_to_token_pool.req_to_token.nbytes,
     }
-    found["buffers"] = Gpu.allocated - sum(filter(None, found.values()))
+    found["buffers"] = Gpu.allocated - sum(found.values())
     found["free"] = torch.cuda.mem_get_info()[0]
     with device.running():
         warm_up, _ = target.eager_runner._autotune_buffers()
@@ -124,5 +158,7 @@ def weigh(flags):
         "kv_tokens": target.max_total_num_tokens,
         "request_limit": target.max_running_requests,
         "threshold": get_spec().speculative_disable_batch_threshold,
+        "wide_graphs": _wide_graphs(worker),
+        "regrown": _Buffers.regrown,
         "log": log.getvalue(),
     }

@@ -60,9 +60,9 @@ def trim_graph_sizes(sizes: list[int], width: int | None = None) -> list[int]:
 
 
 def covering_width(widest: int | None, requests: int, spec: Any = None) -> int | None:
-    """The tokens for each of `requests` that hold any round. SGLang would give each the `widest`.
+    """The tokens to reserve for each of `requests`, so that any round of them fits.
 
-    A wide round has few requests, so that is four times too much.
+    SGLang would give each the `widest`, but a wide round has only a few requests.
     """
     from sglang.srt.runtime_context import get_spec
     from sglang.srt.speculative.adaptive_spec_params import resolve_candidate_steps_from_config
