@@ -32,7 +32,7 @@ _EXAMPLE_STEPS, _EXAMPLE_DEPTH = 3, 7
 
 
 class SearchTiling(NamedTuple):
-    splits: int  # the most programs for one request
+    splits: int  # the most programs for one request, up to _MAX_SPLITS
     block: int  # the tokens in one step of a program
 
 

@@ -18,13 +18,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_eagle.bench.kernels import builds, times
+from sgl_eagle.bench.kernels import builds, lookup, times
 from sgl_eagle.bench.kernels.stock import STOCK
-from sgl_eagle.kernels import accept, sample, verify_attention
+from sgl_eagle.kernels import accept, copy_drafts, sample, verify_attention
 from sgl_eagle.kernels.support import attention_stages, offline
 from sgl_eagle.kernels.support.agreement import _cases, find_fault
 from sgl_eagle.kernels.support.catalog import KERNELS
 from sgl_eagle.kernels.support.noise import gumbel, noise_key, splitmix, uniform
+from support.copy_cases import report_from_a_far_row
 
 if triton.knobs.runtime.interpret:
     from support.interpreter import patch_language_once_per_launch
@@ -286,3 +287,26 @@ def sglang_verify_launches(tree, shape) -> tuple[bool, list[offline.KernelLaunch
     mask = (None, True, None)
     taken = verify_splitkv_fwd(q, k, v, out, cache, v_cache, *indices, *mask, rows, 1.0, 1.0, scale)
     return taken, offline.compile_launches(STOCK["verify_attention"]["sglang"](*arguments), 120)
+
+
+def run_copy_drafts(arguments: tuple, tiling) -> list[list]:
+    return [each.tolist() for each in copy_drafts.copy_drafts(*_copy(arguments, DEVICE), tiling)]
+
+
+def count_copy_loads(arguments: tuple) -> int:
+    return lookup.count_loads(*arguments).loaded_bytes
+
+
+def copy_from_a_far_row() -> list[int]:
+    return report_from_a_far_row(copy_drafts.copy_drafts, DEVICE)
+
+
+def replay_copy_in_a_graph(captured: tuple, replayed: tuple) -> list[list]:
+    buffers = _copy(captured, DEVICE)
+    copy_drafts.copy_drafts(*buffers)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = copy_drafts.copy_drafts(*buffers)
+    for buffer, contents in zip(buffers, replayed, strict=True):
+        buffer.copy_(contents)
+    graph.replay()
+    return [each.tolist() for each in outputs]

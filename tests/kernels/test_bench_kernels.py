@@ -12,10 +12,12 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
+from sgl_eagle.bench.kernels import lookup
 from sgl_eagle.bench.kernels.builds import CallCounts, CompileReport
 from sgl_eagle.bench.kernels.stock import STOCK
 from sgl_eagle.bench.kernels.times import Latency, Timing, TimingReport
 from sgl_eagle.cli.main import main
+from sgl_eagle.kernels import copy_drafts
 from sgl_eagle.kernels.accept import VERIFY
 from sgl_eagle.kernels.support.catalog import KERNELS, SHAPES
 from sgl_eagle.kernels.support.kernel import MlaShape, Shape
@@ -25,7 +27,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks/bench_kernels.py"
 SMALL_MLA = MlaShape(heads=2, latent_dim=32, rope_dim=16, cache_dtype=torch.bfloat16, context=20)
 SMALL = Shape("small", 300, 200, hidden=64, kv_heads=2, head_dim=16, mla=SMALL_MLA)
 LIMITS = {90: 232_448, 100: 232_448, 120: 101_376}
-LAUNCHES = {"sample": 3, "verify": 4, "verify_attention": 2}
+LAUNCHES = {"sample": 3, "verify": 4, "verify_attention": 2, "copy_drafts": 2}
 
 
 def link_packages(folder, names):
@@ -77,6 +79,10 @@ def test_every_kernel_compiles_with_no_spill_and_within_shared_memory(bare):
     for binary in report["binaries"]:
         assert binary["spilled_bytes"] == 0 < binary["registers"], binary
         assert binary["shared_bytes"] <= LIMITS[binary["capability"]], binary
+    assert calls["copy_drafts", "kimi-k2.5"]["programs"] >= 250
+    loads = report.pop("copy_lookup")
+    assert loads["one_pass_bytes"] == 4 * loads["tokens"] == 4 * 256_000
+    assert 1 <= loads["loaded_bytes"] / loads["one_pass_bytes"] < 1.15
     assert set(report) == {"version", "torch", "triton", "calls", "binaries", "faults"}
 
 
@@ -144,6 +150,23 @@ def test_the_torch_attention_does_the_same_job():
     arguments = kernel.example(dataclasses.replace(SMALL, dtype=torch.float32, mla=mla), 3, "cpu")
     stock = STOCK["verify_attention"]["torch"](*arguments)
     torch.testing.assert_close(stock(), kernel.reference(*arguments))
+
+
+def test_the_torch_lookup_does_the_same_job():
+    arguments = copy_drafts.KERNEL.example(SMALL, 3, "cpu")
+    copy = STOCK["copy_drafts"]["torch"](*arguments)()
+    assert copy.equal(copy_drafts.KERNEL.reference(*arguments)[1][:, copy_drafts.COPY :])
+
+
+def test_loads_become_passes():
+    text = lookup.LookupLoads(1000, 4000, 4400).text()
+    assert text.endswith("loads 4,400 bytes, and one pass is 4,000: 1.10 passes")
+
+
+def test_a_count_that_cannot_run_is_left_out(capsys, monkeypatch):
+    monkeypatch.setattr(lookup, "_CHILD", "import no_numpy")
+    assert lookup.count_example() is None
+    assert "copy_drafts: ModuleNotFoundError: No module named 'no_numpy'" in capsys.readouterr().err
 
 
 def test_times_become_ratios_and_a_share_of_bandwidth():

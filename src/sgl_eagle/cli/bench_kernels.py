@@ -48,7 +48,8 @@ def run(argv: Sequence[str]) -> int:
     import torch
     import triton
 
-    from sgl_eagle.bench.kernels import builds, times
+    from sgl_eagle.bench.kernels import builds, lookup, times
+    from sgl_eagle.kernels import copy_drafts
     from sgl_eagle.kernels.support.catalog import KERNELS, SHAPES
 
     kernels = _choose("--kernel", arguments.kernel, KERNELS)
@@ -65,11 +66,15 @@ def run(argv: Sequence[str]) -> int:
         report = builds.build(kernels, shapes, arguments.batch or COMPILED_BATCHES)
     else:
         report = times.measure(kernels, shapes, arguments.batch or TIMED_BATCHES)
+    loads = lookup.count_example() if copy_drafts.KERNEL in kernels else None
     versions = {"version": 1, "torch": torch.__version__, "triton": triton.__version__}
     if arguments.json:
-        print(json.dumps(versions | dataclasses.asdict(report), indent=2))
+        counted = {"copy_lookup": dataclasses.asdict(loads)} if loads else {}
+        print(json.dumps(versions | dataclasses.asdict(report) | counted, indent=2))
     else:
         print(f"torch {torch.__version__}, Triton {triton.__version__}\n\n{report.text()}")
+        if loads:
+            print(f"\n{loads.text()}")
     if report.faults:
         raise SglEagleError("\n  ".join(["some kernels are not fit to use:", *report.faults]))
     return 0

@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from sgl_eagle.kernels.copy_drafts import MAX_MATCH
 from sgl_eagle.kernels.verify_attention import count_multiprocessors
 
 Thunk = Callable[[], Any]
@@ -197,6 +198,22 @@ def _torch_attention(q: Tensor, k: Tensor, out: Tensor, cache: Tensor, *rest: An
     return call
 
 
+def _torch_copy(table: Tensor, _: Tensor, lengths: Tensor, chains: Tensor, *rest: Tensor) -> Thunk:
+    """For requests of one length, in row order. It only finds the copy, so it does less."""
+    length, depth = int(lengths[0]), rest[1].shape[1]
+    ends, ahead = (torch.arange(count, device=table.device) for count in (length, depth + 1))
+    edge = table.new_full((len(table), MAX_MATCH - 1), torch.iinfo(table.dtype).min)
+
+    def call() -> Tensor:
+        tokens = torch.cat([edge, table[:, :length], chains[:, :1].int()], 1)
+        windows = tokens.unfold(1, MAX_MATCH, 1)
+        equal = (windows[:, :-1] == windows[:, -1:]).flip(2)
+        end = (equal.cumprod(2, dtype=torch.uint8).sum(2) * length + ends).argmax(1, keepdim=True)
+        return tokens.gather(1, MAX_MATCH + end + ahead % (length - end))
+
+    return call
+
+
 # By kernel, then by path, whose name starts with the package that it needs. Torch is last: it is
 # timed only if no other ran.
 STOCK: dict[str, dict[str, Callable[..., Thunk]]] = {
@@ -214,4 +231,5 @@ STOCK: dict[str, dict[str, Callable[..., Thunk]]] = {
         "sglang-decode": _sglang_decode,
         "torch": _torch_attention,
     },
+    "copy_drafts": {"torch": _torch_copy},
 }
