@@ -20,6 +20,7 @@ from sgl_eagle.bench.sweep.endpoint import Endpoint
 from sgl_eagle.bench.sweep.load import measure
 from sgl_eagle.bench.sweep.results import Point
 from sgl_eagle.bench.sweep.schedule import Block
+from sgl_eagle.bench.sweep.sessions import Session
 from sgl_eagle.bench.sweep.workload import choose_prompts
 from sgl_eagle.client.http import server_root
 from sgl_eagle.launch.server import tree_environment
@@ -29,7 +30,8 @@ from sgl_eagle.patching.tree import patched_tree
 
 def ours(endpoint: Endpoint, bodies: list[dict], users: int) -> tuple[int, float]:
     block = Block(0, Point(0, 0, users), 0, ("server",))
-    cell = asyncio.run(measure(endpoint, "server", block, bodies, timeout=600))
+    sessions = [Session([body]) for body in bodies]
+    cell = asyncio.run(measure(endpoint, "server", block, sessions, timeout=600))
     if cell.errors:
         sys.exit(f"requests failed: {cell.errors}")
     return sum(cell.tokens), cell.seconds

@@ -1,23 +1,25 @@
 """What is settled before any server starts."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 from sgl_eagle.bench.sweep.arms import running_arms, started_arms
+from sgl_eagle.bench.sweep.results import begin_or_resume, load
 from sgl_eagle.bench.sweep.servers import plan_arms, room_for
-from sgl_eagle.bench.sweep.workload import choose_prompts
-from sgl_eagle.cli.bench import parse_sweep, read_settings
+from sgl_eagle.cli.bench import parse_sweep, read_workload
 from sgl_eagle.cli.main import main
 from sgl_eagle.common.masking import hide_secrets
 from sgl_eagle.launch.hardware import Gpu, Hardware
+from sgl_eagle.launch.options import parse_options
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 NODE = Hardware((Gpu("B200", 180 * 10**9),) * 8, cuda_packages=True)
 
 
 def settings_of(*argv):
-    return read_settings(*parse_sweep([*map(str, argv), "--out=x"]), choose_prompts(None, 0)[1])
+    return read_workload(*parse_sweep([*map(str, argv), "--out=x"])).settings
 
 
 def test_depths_multiply_the_fixed_depth_arms_and_off_comes_first():
@@ -32,6 +34,32 @@ def test_depths_multiply_the_fixed_depth_arms_and_off_comes_first():
         ("off", "http://localhost:9000"),
         ("localhost:8000", "http://localhost:8000"),
     ]
+
+
+def test_the_arms_for_copy_drafts():
+    _, without, alone = started_arms(["auto:copy=off:depth=2", "copy"])
+    assert without.flags == ["--speculation=auto", "--copy-drafts=off", "--speculative-num-steps=2"]
+    options = parse_options(["--drafter", "mine", *alone.flags])
+    assert (options.speculation, options.drafter) == ("auto", "copy")
+
+
+def test_request_rates_are_the_levels():
+    settings = settings_of("--request-rate=4,0.5", "--repeats=2,3")
+    assert settings.levels == [(32, 0.5, 3), (32, 4, 2)]
+    assert settings_of("--replay", "--request-rate=1", "--concurrency=8").levels == [(8, 1, 5)]
+
+
+def test_the_built_in_sessions_go_by_no_name_or_by_builtin():
+    assert settings_of("--replay") == settings_of("--replay", "builtin") != settings_of()
+
+
+def test_the_command_that_began_a_released_sweep_resumes_it(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "bench" / "results_v1.json", tmp_path / "results.json")
+    flags = "llama --drafter llama-drafter --api-key k --concurrency 1,4,16 --repeats 4"
+    flags += " --max-tokens 24 --arms on,stock-adaptive,on:depth=1:threshold=2"
+    stored = load(tmp_path)
+    fresh = stored.model_copy(update={"settings": settings_of(*flags.split()), "cells": []})
+    assert begin_or_resume(tmp_path, fresh, keep_groups=True).cells == stored.cells != []
 
 
 def test_every_arm_gets_the_same_request_limit():
@@ -75,7 +103,11 @@ def test_the_command_line_wins_over_a_definition(tmp_path, encoding):
     assert settings.serve_flags == ["--tp-size", "2", "--dtype", "half"]
 
 
-def test_the_shipped_definitions_are_read():
+def test_the_shipped_definitions_are_read(monkeypatch):
+    monkeypatch.chdir(BENCHMARKS.parent)
+    edits = settings_of("--definition", "benchmarks/configs/edits.flags")
+    assert edits.repeats == [edits.prompts.count] == [24]
+    assert settings_of("--definition", "benchmarks/configs/replay.flags").replay
     assert settings_of("--definition", BENCHMARKS / "cpu.flags").concurrency[-1] == 64
     kimi = settings_of("--definition", BENCHMARKS / "kimi-8gpu.flags")
     flags = [f"--model={kimi.model}", *kimi.serve_flags]
@@ -89,7 +121,18 @@ def test_the_shipped_definitions_are_read():
         ("--arms fast", "unknown arm 'fast'"),
         ("--arms on:depth=0", "at least 1"),
         ("--arms on:2", "expected depth=N"),
-        ("--arms stock:threshold=4", "only on, auto take a threshold"),
+        ("--arms stock:threshold=4", "only on, auto, copy take a threshold"),
+        ("--arms auto:copy=1", "copy=on|off, not 'copy=1'"),
+        ("--arms copy:copy=off", "only on, auto take a copy setting"),
+        ("--arms auto:copy=on:copy=off", "copy is set twice"),
+        ("--replay --prompts mine.txt", "--prompts does not go with --replay"),
+        ("--replay --context 0,500", "--context does not go with --replay"),
+        ("--replay --requests-per-user 2", "Use --max-turns"),
+        ("--max-turns 2", "Add --replay"),
+        ("--replay --prompt-column text", "--prompt-column needs a file"),
+        ("--request-rate 2 --concurrency 1,4", "takes one --concurrency"),
+        ("--request-rate 0", "not '0'"),
+        ("--request-rate inf", "not 'inf'"),
         ("--arms stock --speculative-disable-batch-threshold 4", "on:threshold=4,stock"),
         ("--arms stock --temperature 0,0.6 --device cpu", "would decode greedily"),
         ("--arms auto --depth 2", "--depth applies to"),

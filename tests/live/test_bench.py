@@ -11,6 +11,7 @@ import pytest
 
 from sgl_eagle.bench.sweep.results import load
 from sgl_eagle.bench.sweep.schedule import key_of
+from sgl_eagle.bench.sweep.sessions import Session, with_arrivals
 from support.reference import Reference
 from support.servers import COMMAND, environment, serve, sgl_eagle, survivors
 
@@ -108,6 +109,60 @@ def test_failed_requests_are_counted_and_context_is_sized_in_tokens(tmp_path, se
     assert 300 < report["rows"][2]["prompt_tokens"] < 360
     refusal = sweep(*flags, "--context=2000", "--out", tmp_path / "long", status=1)
     assert "every warm-up request to off failed with --context 2000" in refusal
+
+
+def write_log(path, results):
+    """A conversation for each size of tool result, with three turns."""
+    call = {"id": "1", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
+    tools = [{"type": "function", "function": {"name": "ls", "parameters": {"type": "object"}}}]
+    with path.open("w") as file:
+        for number, size in enumerate(results):
+            messages = [
+                {"role": "system", "content": "Be brief."},
+                {"role": "user", "content": f"{number}: what is in this folder, and why?"},
+                {"role": "assistant", "content": None, "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": "1", "content": "x" * size},
+                {"role": "assistant", "content": "Files."},
+                {"role": "user", "content": "Thanks."},
+                {"role": "assistant", "content": "Welcome."},
+            ]
+            print(json.dumps({"messages": messages, "tools": tools}), file=file)
+    return path
+
+
+def test_a_replay_keeps_the_cache_warm_within_a_conversation_and_no_further(tmp_path, server):
+    flags = ["--url", f"off={server.url}", "--url", f"again={server.url}", "--max-tokens=8"]
+    flags += ["--replay", write_log(tmp_path / "log.jsonl", [300, 2000])]
+    report = sweep(*flags, "--concurrency=4", "--repeats=2", "--out", tmp_path / "out")
+    assert "number 2 ends after turn 1" in report["warnings"][0]
+    assert "ignores tools and tool calls" in report["warnings"][1]
+    system = len("<|system|>Be brief.") + 3  # The end of the message, the role and a mark's "#".
+    for cell in load(tmp_path / "out").cells:
+        assert len(cell.tokens) == 2 * 3 + 2 * 1
+        earlier = 10**6
+        for length, cached in zip(cell.prompt_lengths, cell.cached_tokens, strict=True):
+            is_first = length < 100
+            assert (cached or 0) <= system if is_first else earlier - 2 <= cached <= earlier + 8
+            earlier = length
+    off, again = report["rows"]
+    assert again["equal_outputs"] == again["requests"] == 16
+    assert 0.4 < off["prefix_hit_rate"] == pytest.approx(again["prefix_hit_rate"], abs=0.05)
+    assert [(each["least"], each["requests"]) for each in off["by_context"]] == [(0, 8), (256, 8)]
+    rounds = sum(7 * each["requests"] / each["accept_length"] for each in off["by_context"])
+    assert 7 * 16 / rounds == pytest.approx(off["accept_length"]["value"])
+
+
+def test_an_open_loop_keeps_to_its_arrivals(tmp_path, server):
+    flags = ["--url", f"off={server.url}", "--url", f"again={server.url}", "--max-tokens=4"]
+    flags += ["--request-rate=20,5000", "--concurrency=2", "--requests-per-user=2", "--repeats=2"]
+    report = sweep(*flags, "--out", tmp_path)
+    for cell in load(tmp_path).cells:
+        timed = with_arrivals([Session([{}])] * 4, cell.request_rate, f"0 {cell.repeat}")
+        ends = [s.arrivals[0] + ms / 1000 for s, ms in zip(timed, cell.last_token_ms, strict=True)]
+        assert max(ends) - 0.001 <= cell.seconds
+        assert cell.queued == 2 or cell.request_rate == 20
+    assert [row["request_rate"] for row in report["rows"]] == [20, 20, 5000, 5000]
+    assert all(row["equal_outputs"] == 8 and row["ratio"]["low"] for row in report["rows"][1::2])
 
 
 def test_the_same_command_resumes_after_a_kill_and_no_other_does(tmp_path, server):

@@ -11,9 +11,11 @@ from typing import Any
 from sgl_eagle.bench.sweep import servers
 from sgl_eagle.bench.sweep.arms import running_arms, started_arms
 from sgl_eagle.bench.sweep.machine import describe_machine
+from sgl_eagle.bench.sweep.replay import Replay, choose_conversations
 from sgl_eagle.bench.sweep.results import (
     FILE,
     PromptSet,
+    ReplaySettings,
     Results,
     SweepSettings,
     begin_or_resume,
@@ -35,6 +37,7 @@ from sgl_eagle.launch.options import DEFAULT_MODEL, parse_options
 
 DEFAULT_ARMS = ["off", "on", "auto"]
 DEFAULT_CONCURRENCY = [1, 4, 16, 32]
+BUILTIN = "builtin"
 
 
 def _sweep_parser() -> argparse.ArgumentParser:
@@ -57,8 +60,8 @@ def _sweep_parser() -> argparse.ArgumentParser:
         "--arms",
         "A,B",
         comma_list(str),
-        "of off, on, auto, stock and stock-adaptive, with settings as in on:depth=2 or "
-        f"on:threshold=8 (default: {','.join(DEFAULT_ARMS)})",
+        "of off, on, auto, copy, stock and stock-adaptive, with settings as in on:depth=2, "
+        f"on:threshold=8 or auto:copy=off (default: {','.join(DEFAULT_ARMS)})",
     )
     parser.add_argument(
         "--url",
@@ -68,16 +71,37 @@ def _sweep_parser() -> argparse.ArgumentParser:
     )
     add("--depth", "N,N", comma_list(number(int, 1, 64)), "run the arms on and stock at each depth")
     levels = ",".join(map(str, DEFAULT_CONCURRENCY))
-    add("--concurrency", "N,N", comma_list(number(int, 1, 10_000)), "users at once", levels)
+    add(
+        "--concurrency",
+        "N,N",
+        comma_list(number(int, 1, 10_000)),
+        f"users at once (default: {levels}, or {DEFAULT_CONCURRENCY[-1]} with --request-rate)",
+    )
+    add(
+        "--request-rate",
+        "R,R",
+        comma_list(number(float, 0.001, 100_000)),
+        "requests a second, as Poisson arrivals in an open loop. Arms are compared by latency",
+    )
     add(
         "--repeats",
         "N[,N]",
         comma_list(count, unique=False),
         "one count, or one for each level (default: 10 at concurrency 1, falling to 4 at 16)",
     )
-    add("--prompts", "FILE", Path, "text, JSON or JSON Lines, up to 1 GB (default: a built-in set)")
+    add("--prompts", "FILE", Path, "text, JSON, CSV or Parquet (default: a built-in set)")
+    parser.add_argument(
+        "--replay",
+        nargs="?",
+        const=BUILTIN,
+        metavar="FILE",
+        help="each user plays a logged conversation, turn by turn. With no file, or with "
+        f"'{BUILTIN}', they are built-in sessions of a coding agent",
+    )
+    add("--max-turns", "N", count, "of each replayed conversation (default: all)")
+    add("--prompt-column", "NAME", str, "the column or field of the file that holds the prompts")
     add("--max-tokens", "N", count, "the limit of each reply", 64)
-    add("--requests-per-user", "N", count, "in each cell", 1)
+    add("--requests-per-user", "N", count, "in each cell (default: 1)")
     add("--temperature", "T,T", comma_list(number(float, 0, 100)), "0 is greedy", "0")
     add("--top-p", "P", number(float, 0.001, 1), "above temperature 0", 1.0)
     add("--context", "N,N", comma_list(number(int, 0, 10**7)), "tokens put before each prompt", "0")
@@ -100,6 +124,31 @@ def _read_definition(path: Path) -> list[str]:
     return words
 
 
+def _check_combination(arguments: argparse.Namespace) -> None:
+    if arguments.replay is not None:
+        for flag, given, reason in (
+            ("--prompts", arguments.prompts, "give the file to --replay"),
+            ("--context", any(arguments.context), "the logged history is the context"),
+            (
+                "--requests-per-user",
+                arguments.requests_per_user,
+                "a user sends one request for each turn. Use --max-turns",
+            ),
+        ):
+            if given:
+                raise UsageError(f"{flag} does not go with --replay: {reason}.")
+    elif arguments.max_turns:
+        raise UsageError("--max-turns limits a replayed conversation. Add --replay.")
+    own_file = arguments.prompts or arguments.replay not in (None, BUILTIN)
+    if arguments.prompt_column is not None and not own_file:
+        raise UsageError("--prompt-column needs a file of yours, from --prompts or --replay")
+    if arguments.request_rate and len(arguments.concurrency or ()) > 1:
+        raise UsageError(
+            "--request-rate takes one --concurrency, the most requests in flight. The rates are "
+            "the levels, as in --request-rate 1,2,4 --concurrency 32."
+        )
+
+
 def parse_sweep(argv: Sequence[str]) -> tuple[argparse.Namespace, str | None, list[str]]:
     """The sweep's own flags, the model, and the flags for `serve`."""
     parser = _sweep_parser()
@@ -116,6 +165,10 @@ def parse_sweep(argv: Sequence[str]) -> tuple[argparse.Namespace, str | None, li
         flags += rest
     if arguments.out is None:
         parser.error("--out DIR is required")
+    _check_combination(arguments)
+    arguments.requests_per_user = arguments.requests_per_user or 1
+    if arguments.concurrency is None:
+        arguments.concurrency = DEFAULT_CONCURRENCY[-1 if arguments.request_rate else 0 :]
     return arguments, arguments.model, flags
 
 
@@ -126,6 +179,13 @@ def _repeats(given: list[int] | None, levels: list[int]) -> list[int]:
     if len(given) not in (1, len(levels)):
         raise UsageError(f"--repeats needs one count, or one for each of the {len(levels)} levels")
     return given * len(levels) if len(given) == 1 else given
+
+
+def _levels(arguments: argparse.Namespace) -> list[tuple[int, float, int]]:
+    """Each level's concurrency, request rate and repeats, from the lightest load up."""
+    rates = arguments.request_rate or [0] * len(arguments.concurrency)
+    users = arguments.concurrency * (len(rates) if arguments.request_rate else 1)
+    return sorted(zip(users, rates, _repeats(arguments.repeats, users), strict=True))
 
 
 def read_settings(
@@ -143,15 +203,16 @@ def read_settings(
     else:
         arms = started_arms(arguments.arms or DEFAULT_ARMS, arguments.depth or ())
         model = model or parse_options(flags).model or DEFAULT_MODEL
-    repeats = _repeats(arguments.repeats, arguments.concurrency)
-    levels = dict(sorted(zip(arguments.concurrency, repeats, strict=True)))
+    levels = _levels(arguments)
     return SweepSettings(
         model=model,
         arms=arms,
         serve_flags=[] if arguments.url else hide_secrets(flags),
         prompts=prompts,
-        concurrency=list(levels),
-        repeats=list(levels.values()),
+        replay=None if arguments.replay is None else ReplaySettings(max_turns=arguments.max_turns),
+        concurrency=[users for users, _, _ in levels],
+        request_rate=[rate for _, rate, _ in levels if rate],
+        repeats=[repeats for _, _, repeats in levels],
         requests_per_user=arguments.requests_per_user,
         max_tokens=arguments.max_tokens,
         warmup_tokens=min(arguments.warmup_tokens, arguments.max_tokens),
@@ -162,12 +223,25 @@ def read_settings(
     )
 
 
+def read_workload(
+    arguments: argparse.Namespace, model: str | None, flags: list[str]
+) -> Workload | Replay:
+    seed, column = arguments.seed, arguments.prompt_column
+    if arguments.replay is None:
+        prompts, chosen = choose_prompts(arguments.prompts, seed, column)
+        return Workload(read_settings(arguments, model, flags, chosen), prompts)
+    path = None if arguments.replay == BUILTIN else Path(arguments.replay)
+    needed = max(users * repeats for users, _, repeats in _levels(arguments))
+    conversations, chosen = choose_conversations(path, seed, needed, arguments.max_turns, column)
+    return Replay(read_settings(arguments, model, flags, chosen), conversations)
+
+
 def _sweep(argv: Sequence[str]) -> int:
     arguments, model, flags = parse_sweep(argv)
     out = arguments.out
     check_folder(out)
-    prompts, prompt_set = choose_prompts(arguments.prompts, arguments.seed)
-    settings = read_settings(arguments, model, flags, prompt_set)
+    workload = read_workload(arguments, model, flags)
+    settings = workload.settings
     hardware, names = detect_hardware(), [arm.name for arm in settings.arms]
     plans, side_by_side = {}, arguments.side_by_side
     if not arguments.url:
@@ -184,7 +258,7 @@ def _sweep(argv: Sequence[str]) -> int:
             interleaved=side_by_side > 1,
         )
         results = begin_or_resume(out, fresh, keep_groups=arguments.side_by_side is None)
-        workload, api_key = Workload(settings, prompts), parse_options(flags).api_key
+        api_key = parse_options(flags).api_key
         try:
             Sweep(out, results, workload, hardware, plans, api_key, arguments.timeout).run()
         except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """A server's running totals of speculation, as a Counter. A total that it lacks has no key.
 
 ("proposed", i), ("accepted", i)    rounds that drafted, and accepted, draft position i from 0
+("source", name, total)             "rounds", "proposed" and "accepted" of one source of drafts
 "switches"                          changes of draft depth
 "drafted_rounds"                    rounds that drafted anything
 "draft_tokens", "accepted_tokens"   draft tokens proposed and accepted, over all positions
@@ -31,6 +32,9 @@ def sglang_counters(server_info: dict[str, Any]) -> Counter:
             for name in ("proposed", "accepted"):
                 for position, count in enumerate(figures[f"{name}_by_position"]):
                     totals[name, position] += count
+            for source, counts in (figures.get("by_source") or {}).items():
+                for name in ("rounds", "proposed", "accepted"):
+                    totals["source", source, name] += counts[name]
     return totals
 
 

@@ -1,6 +1,7 @@
 """Chat completions of SGLang, vLLM and llama.cpp, streamed or not, read into plain records."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,6 +103,33 @@ def _read(bodies: list[Any], choices: list[Any], key: str, finish: str) -> Reply
         finish = text_field(choice.get("finish_reason")) or finish
     thoughts = {name: text for name in REASONING_FIELDS if (text := joined(name)).strip()}
     return Reply(joined("content"), thoughts, finish, tuple(ids), drafts)
+
+
+def read_tool_calls(pieces: list[Any]) -> list[tuple[str, Any]]:
+    """Each call's name and arguments, from the items of a stream's `delta.tool_calls`.
+
+    Ids are random, and a parser's spacing can depend on the chunks, so neither is kept.
+    """
+    calls: dict[int, tuple[str, Any]] = {}
+    for piece in pieces:
+        index, function = piece.get("index") or 0, piece.get("function") or {}
+        name, arguments = calls.get(index, ("", ""))
+        name += text_field(function.get("name"))
+        calls[index] = name, arguments + text_field(function.get("arguments"))
+    for index, (name, arguments) in calls.items():
+        with contextlib.suppress(ValueError):  # The token limit can cut the arguments short.
+            calls[index] = name, json.loads(arguments)
+    return list(calls.values())
+
+
+def read_cached_tokens(body: Any) -> int | None:
+    """The prompt tokens that came from the prefix cache, if this reply or event tells."""
+    details = (body.get("usage") or {}).get("prompt_tokens_details") or {}
+    if details.get("cached_tokens") is not None:
+        return int(details["cached_tokens"])
+    if tiers := (body.get("sglext") or {}).get("cached_tokens_details"):
+        return sum(int(tiers.get(tier) or 0) for tier in ("device", "host", "storage"))
+    return None
 
 
 def read_meta_info(body: Any) -> DraftCounts:

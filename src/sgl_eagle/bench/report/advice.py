@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sgl_eagle.bench.report.intervals import FASTER, SLOWER, UNKNOWN
 from sgl_eagle.bench.report.summary import FAILED, Row
-from sgl_eagle.bench.sweep.arms import STOCK, THRESHOLD, kind_of
+from sgl_eagle.bench.sweep.arms import STOCK, THRESHOLD, is_auto
 from sgl_eagle.bench.sweep.results import Arm, Results
 
 
@@ -29,12 +29,13 @@ class _Candidate:
 
 def _finding(rows: Sequence[Row], baseline: str) -> str:
     runs = itertools.groupby(rows, key=lambda row: row.verdict)
-    parts = [f"{verdict} at {', '.join(str(r.concurrency) for r in run)}" for verdict, run in runs]
-    text = f"{rows[0].arm} against {baseline}, by concurrency: {'; '.join(parts)}."
-    faster = [row.concurrency for row in rows if row.verdict == FASTER]
-    slower = [row.concurrency for row in rows if row.verdict == SLOWER]
+    parts = [f"{verdict} at {', '.join(f'{r.level:g}' for r in run)}" for verdict, run in runs]
+    measure = "in latency, by requests a second" if rows[0].request_rate else "by concurrency"
+    text = f"{rows[0].arm} against {baseline}, {measure}: {'; '.join(parts)}."
+    faster = [row.level for row in rows if row.verdict == FASTER]
+    slower = [row.level for row in rows if row.verdict == SLOWER]
     if faster and slower and max(faster) < min(slower):
-        return f"{text} The crossover is between {max(faster)} and {min(slower)}."
+        return f"{text} The crossover is between {max(faster):g} and {min(slower):g}."
     return text if faster and slower else f"{text} No crossover was found."
 
 
@@ -44,7 +45,10 @@ def _candidate(arm: Arm, rows: Sequence[Row]) -> _Candidate | None:
         return None
     kept = list(itertools.takewhile(lambda row: row.verdict != SLOWER, rows))
     capped = len(kept) < len(rows)
-    if not any(row.verdict == FASTER for row in kept) or (capped and STOCK in arm.flags):
+    # A threshold is a batch size, which a request rate does not give.
+    if capped and (STOCK in arm.flags or rows[0].request_rate):
+        return None
+    if not any(row.verdict == FASTER for row in kept):
         return None
     gains = list(itertools.accumulate(math.log(row.ratio.value) for row in kept if row.ratio))
     if not capped:
@@ -70,7 +74,8 @@ def advise(results: Results, rows: Sequence[Row]) -> Advice:
         return Advice(findings, None, None)
     candidates = [each for arm in arms if (each := _candidate(arm, compared[arm.name]))]
     if not candidates:
-        reason = "No arm was shown to pay at these loads"
+        every = "all of " if results.settings.request_rate else ""
+        reason = f"No arm was shown to pay at {every}these loads"
         return Advice(findings, _serve_line(results, baseline), reason)
     best = max(candidates, key=lambda each: each.gain)
     reason = f"{best.arm.name} gained most over these loads, and was not shown to lose at any"
@@ -83,7 +88,7 @@ def advise(results: Results, rows: Sequence[Row]) -> Advice:
     for each in candidates:
         own = [row.ratio_to_best_other for row in compared[each.arm.name]]
         beaten = any(ratio and ratio.verdict == SLOWER for ratio in own)
-        if kind_of(each.arm.name) == "auto" and each.threshold is None and not beaten:
+        if is_auto(each.arm.name) and each.threshold is None and not beaten:
             best, reason = each, f"{each.arm.name} pays, and no arm was shown to beat it"
             break
     return Advice(findings, _serve_line(results, best.arm, best.threshold), reason)

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sgl_eagle.bench.report.summary import Row
+from sgl_eagle.bench.sweep.fit import describe_fit
 from sgl_eagle.bench.sweep.results import Results
+
+_CACHE_REPORT = {"sglang": "--enable-cache-report", "vllm": "--enable-prompt-tokens-details"}
 
 
 def hardware(results: Results) -> str:
@@ -38,10 +41,32 @@ def method(results: Results) -> str:
     else:
         groups = "; ".join(", ".join(group[1:]) for group in results.groups)
         order = f"The arms were interleaved with {baseline} in groups: {groups}."
-    return (
-        f"{order} Prompts: {settings.prompts.name} ({settings.prompts.count}), with replies of up "
-        f"to {settings.max_tokens} tokens. Brackets hold 95% confidence intervals."
+    prompts = f"Prompts: {settings.prompts.name} ({settings.prompts.count})"
+    if replay := settings.replay:
+        prompts = f"Replayed conversations: {settings.prompts.name} ({settings.prompts.count})"
+        prompts += f", up to turn {replay.max_turns}" if replay.max_turns else ""
+    arrivals = (
+        f" Requests arrived at random, in an open loop, with up to {max(settings.concurrency)} in "
+        "flight. Times count from the scheduled arrival, and a speedup is in latency per token."
     )
+    return (
+        f"{order} {prompts}, with replies of up to {settings.max_tokens} tokens."
+        f"{arrivals if settings.request_rate else ''} Brackets hold 95% confidence intervals."
+    )
+
+
+def _cache_and_queue(results: Results, arm: str, rows: Sequence[Row]) -> list[str]:
+    found = []
+    if results.settings.replay and rows and all(row.prefix_hit_rate is None for row in rows):
+        engine = str(results.servers.get(arm, {}).get("engine"))
+        flag = f" Start it with {_CACHE_REPORT[engine]}." if engine in _CACHE_REPORT else ""
+        found.append(f"{arm} reported no cached tokens, so its prefix hit rate is unknown.{flag}")
+    if queued := [f"{r.queued} of {r.requests} at {r.level:g}/s" for r in rows if r.queued]:
+        found.append(
+            f"{arm}: requests waited in the client for a free user or their last turn: "
+            f"{', '.join(queued)}. The wait is in their latency."
+        )
+    return found
 
 
 def warnings(results: Results, rows: Sequence[Row]) -> list[str]:
@@ -56,6 +81,8 @@ def warnings(results: Results, rows: Sequence[Row]) -> list[str]:
             f"An interruption set aside {len(aside)} cells, with {sum(c.failed for c in aside)} "
             "failed requests. They are in results.json, and not in these figures."
         )
+    if results.replay_fit:
+        found += describe_fit(results.replay_fit)
     for arm in settings.arms:
         errors: Counter[str] = Counter()
         for cell in results.cells:
@@ -70,6 +97,7 @@ def warnings(results: Results, rows: Sequence[Row]) -> list[str]:
                 f"{arm.name}: {different} of {compared} outputs differ from {results.baseline}'s. "
                 "Rounding can do that in reduced precision, and so can another sampler."
             )
+        found += _cache_and_queue(results, arm.name, own)
         if (facts := results.servers.get(arm.name)) is None:
             continue
         if (limit := facts.get("request_limit")) and limit < max(settings.concurrency):
@@ -86,7 +114,7 @@ def warnings(results: Results, rows: Sequence[Row]) -> list[str]:
     if results.machine.device == "gpu" and results.interleaved and len(settings.arms) > 1:
         found.append("Servers side by side can be on different GPUs, whose speeds can differ.")
     largest = max(settings.concurrency) * settings.requests_per_user
-    if settings.prompts.count < largest and 0 in settings.context:
+    if settings.prompts.count < largest and 0 in settings.context and not settings.replay:
         found.append(
             f"The largest cell has {largest} requests and there are {settings.prompts.count} "
             "prompts, so some repeat within it and hit the prefix cache."

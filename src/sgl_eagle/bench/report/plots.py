@@ -41,21 +41,33 @@ def _series(results: Results, rows: Sequence[Row]) -> Iterator[tuple[list[Row], 
             yield own, {"color": colour, "marker": marker, "label": f" {arm.name}"}
 
 
-def _concurrency_axis(axes: Axes, rows: Sequence[Row]) -> None:
-    levels = sorted({row.concurrency for row in rows})
+def _level_name(rows: Sequence[Row]) -> str:
+    return "Requests a second" if rows[0].request_rate else "Concurrent requests"
+
+
+def _level_axis(axes: Axes, rows: Sequence[Row]) -> None:
+    levels = sorted({row.level for row in rows})
     axes.set_xscale("log", base=2)
-    axes.set_xticks(levels, map(str, levels))
+    axes.set_xticks(levels, [f"{level:g}" for level in levels])
     axes.minorticks_off()
     axes.set_xlim(levels[0] / 1.3, levels[-1] * 1.3)
-    axes.set_xlabel("Concurrent requests")
+    axes.set_xlabel(_level_name(rows))
 
 
 def _throughput(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
     for own, style in _series(results, rows):
-        axes.plot([r.concurrency for r in own], [r.tokens_per_second for r in own], **style)
-    _concurrency_axis(axes, rows)
+        axes.plot([r.level for r in own], [r.tokens_per_second for r in own], **style)
+    _level_axis(axes, rows)
     axes.set_ylim(bottom=0)
     axes.set_ylabel("Output tokens/s")
+
+
+def _latency(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
+    for own, style in _series(results, [row for row in rows if row.latency_ms_median]):
+        axes.plot([r.level for r in own], [r.latency_ms_median or 0 for r in own], **style)
+    _level_axis(axes, rows)
+    axes.set_ylim(bottom=0)
+    axes.set_ylabel("Median latency, ms")
 
 
 def _ratio(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
@@ -69,14 +81,15 @@ def _ratio(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
             [ratio.value - (ratio.low or ratio.value) for ratio in ratios],
             [(ratio.high or ratio.value) - ratio.value for ratio in ratios],
         ]
-        places = [row.concurrency * offset for row in own]
+        places = [row.level * offset for row in own]
         axes.errorbar(places, [r.value for r in ratios], bars, capsize=2, elinewidth=1, **style)
     # One wild interval must not flatten the rest.
     low, high = axes.get_ylim()
     most = max([1, *(row.ratio.value for row in rows if row.ratio)])
     axes.set_ylim(max(low, 0), min(high, 1.5 * most))
-    _concurrency_axis(axes, rows)
-    axes.set_ylabel(f"Ratio to {results.baseline}, with 95% interval")
+    _level_axis(axes, rows)
+    ratio = "Speedup over" if results.settings.request_rate else "Ratio to"
+    axes.set_ylabel(f"{ratio} {results.baseline}, with 95% interval")
 
 
 def _per_user(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
@@ -85,10 +98,10 @@ def _per_user(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
         axes.plot(*zip(*points, strict=True), **style)
         for row, point in zip(own, points, strict=True):
             label = {"color": style["color"], "fontsize": "x-small"}
-            axes.annotate(str(row.concurrency), point, (4, 4), textcoords="offset points", **label)
+            axes.annotate(f"{row.level:g}", point, (4, 4), textcoords="offset points", **label)
     axes.set_xlim(left=0)
     axes.set_ylim(bottom=0)
-    axes.set_xlabel("Tokens/s per user (labels give the concurrency)")
+    axes.set_xlabel(f"Tokens/s per user (labels: {_level_name(rows).lower()})")
     axes.set_ylabel("Output tokens/s in all")
 
 
@@ -101,7 +114,7 @@ def _acceptance(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
             depth = max(depth, len(shares))
     if not depth:
         axes.text(0.5, 0.5, "No arm reported drafts", ha="center", transform=axes.transAxes)
-    axes.set_xticks(range(1, depth + 1))
+    axes.set_xticks(range(1, depth + 1, 1 + depth // 17))
     axes.set_ylim(0, 1)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("Draft position")
@@ -133,8 +146,10 @@ def _draw(results: Results, rows: Sequence[Row], panels: Sequence[Panel]) -> byt
 
 def draw_plots(results: Results, rows: Sequence[Row]) -> dict[str, bytes]:
     compared = any(row.ratio for row in rows)
+    # Below saturation, an open loop's throughput is only the offered load.
+    first = _latency if results.settings.request_rate else _throughput
     plots: dict[str, list[Panel]] = {
-        "throughput": [_throughput, _ratio] if compared else [_throughput],
+        "throughput": [first, _ratio] if compared else [first],
         "per_user": [_per_user],
         "acceptance": [_acceptance],
     }

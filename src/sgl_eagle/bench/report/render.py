@@ -12,7 +12,7 @@ import jinja2
 from sgl_eagle.bench.report import notes, tables
 from sgl_eagle.bench.report.advice import Advice, advise
 from sgl_eagle.bench.report.plots import draw_plots
-from sgl_eagle.bench.report.summary import by_traffic, summarise
+from sgl_eagle.bench.report.summary import Row, by_traffic, summarise
 from sgl_eagle.bench.sweep.results import Results
 from sgl_eagle.common.errors import SglEagleError
 
@@ -25,7 +25,14 @@ class Section:
     traffic: str
     speed: tables.Table
     latency: tables.Table
+    # The replay's table and the one by source, where there is something in them.
+    breakdowns: list[tables.Table]
     advice: Advice
+
+
+def _breakdowns(results: Results, rows: list[Row]) -> list[tables.Table]:
+    replay = [tables.replay_table(rows)] if results.settings.replay else []
+    return [table for table in (*replay, tables.source_table(rows)) if table.lines]
 
 
 class SweepReport:
@@ -41,6 +48,7 @@ class SweepReport:
                 traffic,
                 tables.speed_table(rows, results.baseline),
                 tables.latency_table(rows, results.baseline),
+                _breakdowns(results, rows),
                 advise(results, rows),
             )
             for traffic, rows in by_traffic(self.rows).items()
@@ -52,7 +60,8 @@ class SweepReport:
             parts.append(self.servers.text())
         for section in self.sections:
             advice = section.advice
-            parts += [f"== {section.traffic} ==", section.latency.text(), section.speed.text()]
+            parts.append(f"== {section.traffic} ==")
+            parts += [each.text() for each in (*section.breakdowns, section.latency, section.speed)]
             parts.append("\n".join(advice.findings))
             if advice.serve:
                 parts.append(f"{advice.reason}:\n  {advice.serve}")

@@ -3,12 +3,20 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from sgl_eagle.bench.report.breakdown import (
+    ContextBucket,
+    SourceFigures,
+    by_context,
+    by_source,
+    prefix_hit_rate,
+    quotient,
+)
 from sgl_eagle.bench.report.intervals import Estimate, ratio_of_sums
-from sgl_eagle.bench.sweep.arms import kind_of
+from sgl_eagle.bench.sweep.arms import is_auto
 from sgl_eagle.bench.sweep.results import Cell, Point, Results
 
 FAILED = "failed requests"
@@ -48,10 +56,24 @@ class Row:
     # For an auto arm: the fastest arm that is neither auto nor the baseline.
     best_other: str | None = None
     ratio_to_best_other: Estimate | None = None
+    request_rate: float | None = None
+    # From a request's send, or in an open loop its scheduled arrival, to its last token.
+    latency_ms_median: float | None = None
+    latency_ms_p99: float | None = None
+    mean_in_flight: float | None = None
+    queued: int = 0
+    prefix_hit_rate: float | None = None
+    by_context: list[ContextBucket] = field(default_factory=list)
+    by_source: list[SourceFigures] = field(default_factory=list)
 
     @property
     def point(self) -> Point:
-        return Point(self.temperature, self.context, self.concurrency)
+        return Point(self.temperature, self.context, self.concurrency, self.request_rate or 0)
+
+    @property
+    def level(self) -> float:
+        """What a sweep varies: requests a second in an open loop, and users in a closed one."""
+        return self.request_rate or self.concurrency
 
 
 def _total(lists: Iterable[Sequence[int]]) -> list[int]:
@@ -86,13 +108,11 @@ def _percentile(values: Sequence[float], percent: int) -> float | None:
     return float(np.percentile(values, percent)) if values else None
 
 
-def _quotient(numerator: float, denominator: float) -> float | None:
-    return numerator / denominator if denominator else None
-
-
 def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
     served = [request for cell in cells for request in _served(cell)]
     ttft = [first for _, first, _ in served]
+    latencies = [last for _, _, last in served]
+    seconds = sum(cell.seconds for cell in cells)
     decodes = [(tokens - 1, last - first) for tokens, first, last in served if tokens > 1]
     tpot = [ms / tokens for tokens, ms in decodes]
     output = sum(tokens for tokens, _, _ in served)
@@ -100,15 +120,17 @@ def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
     with_depth = [each for each in drafts if each.proposed_by_position or each.switches is not None]
     switches = [each.switches for each in drafts if each.switches is not None]
     return Row(
-        *point,
+        point.temperature,
+        point.context,
+        point.concurrency,
         arm=arm,
         repeats=len({cell.repeat for cell in cells}),
         requests=sum(len(cell.outputs) for cell in cells),
         failed=sum(cell.failed for cell in cells),
-        prompt_tokens=_quotient(sum(cell.prompt_tokens for cell in cells), len(served)),
-        output_tokens=_quotient(output, len(served)),
-        tokens_per_second=output / sum(cell.seconds for cell in cells),
-        tokens_per_second_per_user=_quotient(
+        prompt_tokens=quotient(sum(cell.prompt_tokens for cell in cells), len(served)),
+        output_tokens=quotient(output, len(served)),
+        tokens_per_second=output / seconds,
+        tokens_per_second_per_user=quotient(
             1000 * sum(tokens for tokens, _ in decodes), sum(ms for _, ms in decodes)
         ),
         first_token_ms_median=_percentile(ttft, 50),
@@ -116,13 +138,26 @@ def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
         per_token_ms_median=_percentile(tpot, 50),
         per_token_ms_p99=_percentile(tpot, 99),
         accept_length=accept_length(cells),
-        mean_depth=_quotient(
+        mean_depth=quotient(
             sum(sum(each.proposed_by_position) for each in with_depth),
             sum(each.rounds for each in with_depth),
         ),
         switches=sum(switches) if switches else None,
         acceptance_by_position=acceptance_by_position(cells),
+        request_rate=point.request_rate or None,
+        latency_ms_median=_percentile(latencies, 50),
+        latency_ms_p99=_percentile(latencies, 99),
+        mean_in_flight=sum(latencies) / 1000 / seconds,
+        queued=sum(cell.queued for cell in cells),
+        prefix_hit_rate=prefix_hit_rate(cells),
+        by_context=by_context(cells),
+        by_source=by_source(cells),
     )
+
+
+def _seconds_spent(cell: Cell) -> float:
+    """In an open loop the arrivals set a cell's length, so the requests' latencies count."""
+    return sum(cell.last_token_ms) / 1000 if cell.request_rate else cell.seconds
 
 
 def _speed_ratio(
@@ -132,7 +167,7 @@ def _speed_ratio(
         return [[sum(cell.tokens) for cell in cells] for cells in sides]
 
     def seconds(sides: Sequence[Sequence[Cell]]) -> list[list[float]]:
-        return [[cell.seconds for cell in cells] for cells in sides]
+        return [[_seconds_spent(cell) for cell in cells] for cells in sides]
 
     return ratio_of_sums(
         tokens(numerators) + seconds(denominators), tokens(denominators) + seconds(numerators)
@@ -182,7 +217,7 @@ def _point_rows(results: Results, point: Point, cells: list[Cell]) -> list[Row]:
             if arm.name != results.baseline and pairs[arm.name]:
                 _compare(rows[-1], pairs[arm.name])
     speeds = {row.arm: row.ratio.value for row in rows if row.ratio and row.verdict != FAILED}
-    others = [arm for arm in speeds if kind_of(arm) != "auto"]
+    others = [arm for arm in speeds if not is_auto(arm)]
     for row in rows:
         if others and row.arm in speeds and row.arm not in others:
             row.best_other = max(others, key=speeds.__getitem__)

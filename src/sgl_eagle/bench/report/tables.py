@@ -39,9 +39,22 @@ def _show(value: Any) -> str:
     return str(value)
 
 
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
+def _is_open_loop(rows: Sequence[Row]) -> bool:
+    return any(row.request_rate for row in rows)
+
+
+def _level_name(rows: Sequence[Row]) -> str:
+    return "requests/s" if _is_open_loop(rows) else "users"
+
+
 def _table(rows: Sequence[Row], columns: dict[str, Column]) -> Table:
     """Columns with nothing in them are left out."""
-    columns = {"users": lambda row: row.concurrency, "arm": lambda row: row.arm, **columns}
+    level: dict[str, Column] = {_level_name(rows): lambda row: f"{row.level:g}"}
+    columns = {**level, "arm": lambda row: row.arm, **columns}
     shown = {name: [_show(get(row)) for row in rows] for name, get in columns.items()}
     shown = {name: values for name, values in shown.items() if any(values)}
     return Table(list(shown), [list(line) for line in zip(*shown.values(), strict=True)])
@@ -56,9 +69,16 @@ def speed_table(rows: Sequence[Row], baseline: str) -> Table:
     columns: dict[str, Column] = {
         "tokens/s": lambda row: row.tokens_per_second,
         "per user": lambda row: row.tokens_per_second_per_user,
-        f"ratio to {baseline}": lambda row: row.ratio,
+    }
+    ratio = "ratio to"
+    if _is_open_loop(rows):
+        ratio = "speedup over"
+        columns["in flight"] = lambda row: row.mean_in_flight
+        columns["latency ms, p50 / p99"] = lambda row: (row.latency_ms_median, row.latency_ms_p99)
+    columns |= {
+        f"{ratio} {baseline}": lambda row: row.ratio,
         "verdict": lambda row: row.verdict,
-        "ratio to best other": _against_best,
+        f"{ratio} best other": _against_best,
         "equal outputs": lambda row: (row.equal_outputs, row.compared_outputs),
         "failed": lambda row: (row.failed, row.requests),
     }
@@ -74,6 +94,44 @@ def latency_table(rows: Sequence[Row], baseline: str) -> Table:
         "mean depth": lambda row: row.mean_depth,
     }
     return _table(rows, columns)
+
+
+def replay_table(rows: Sequence[Row]) -> Table:
+    def in_bucket(least: int) -> Column:
+        return lambda row: next(
+            (f"{b.accept_length:.2f} ({b.requests})" for b in row.by_context if b.least == least),
+            None,
+        )
+
+    columns: dict[str, Column] = {
+        "mean prompt": lambda row: row.prompt_tokens,
+        "prefix hit rate": lambda row: _percent(row.prefix_hit_rate) or "unknown",
+    }
+    buckets = sorted({(each.least, each.most) for row in rows for each in row.by_context})
+    for number, (least, most) in enumerate(buckets):
+        measure = "" if number else "accept length (requests) "
+        columns[f"{measure}at {least}-{most}"] = in_bucket(least)
+    return _table(rows, columns)
+
+
+def source_table(rows: Sequence[Row]) -> Table:
+    header = [_level_name(rows), "arm", "source of drafts", "share of rounds"]
+    header += ["drafts a round", "accepted", "accept length"]
+    lines = [
+        [
+            f"{row.level:g}",
+            row.arm,
+            each.source,
+            _show(_percent(each.share_of_rounds)),
+            _show(each.drafts_per_round),
+            _show(_percent(each.acceptance_rate)),
+            _show(each.accept_length),
+        ]
+        for row in rows
+        for each in row.by_source
+        if each.share_of_rounds
+    ]
+    return Table(header, lines)
 
 
 def server_table(results: Results) -> Table:
@@ -111,9 +169,15 @@ def to_csv(rows: Sequence[Row]) -> str:
                 line[name] = value
         shares = dict(enumerate(row.acceptance_by_position))
         line |= {f"acceptance_at_{n + 1}": shares.get(n) for n in range(depth)}
+        for bucket in row.by_context:
+            line[f"accept_length_{bucket.least}_to_{bucket.most}"] = bucket.accept_length
+        for source in map(dataclasses.asdict, row.by_source):
+            prefix = f"source_{source.pop('source')}"
+            line |= {f"{prefix}_{name}": value for name, value in source.items()}
         lines.append({name: _csv_value(value) for name, value in line.items()})
     text = io.StringIO()
-    writer = csv.DictWriter(text, lines[0] if lines else [], lineterminator="\n")
+    header = dict.fromkeys(name for line in lines for name in line)
+    writer = csv.DictWriter(text, header, lineterminator="\n")
     writer.writeheader()
     writer.writerows(lines)
     return text.getvalue()

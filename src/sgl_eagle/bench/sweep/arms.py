@@ -15,13 +15,16 @@ _KINDS = {
     "off": ["--speculation=off"],
     "on": ["--speculation=on"],
     "auto": ["--speculation=auto"],
+    # An arm's flags come last, so this --drafter wins over one that the sweep passes on.
+    "copy": ["--speculation=auto", "--drafter=copy"],
     "stock": ["--speculation=on", STOCK],
     "stock-adaptive": ["--speculation=on", STOCK, "--speculative-adaptive"],
 }
-# A setting's flag, its minimum, and the kinds of arm that take it.
+# A setting's flag, the pattern of its value, and the kinds of arm that take it.
 _SETTINGS = {
-    "depth": ("--speculative-num-steps", 1, ("on", "auto", "stock")),
-    "threshold": (THRESHOLD, 0, ("on", "auto")),
+    "depth": ("--speculative-num-steps", "[0-9]{1,9}", ("on", "auto", "stock")),
+    "threshold": (THRESHOLD, "[0-9]{1,9}", ("on", "auto", "copy")),
+    "copy": ("--copy-drafts", "on|off", ("on", "auto")),
 }
 
 
@@ -29,24 +32,33 @@ def kind_of(name: str) -> str:
     return name.partition(":")[0]
 
 
+def is_auto(name: str) -> bool:
+    """Whether the arm is `auto` with every source of drafts. Others are its rivals in a report."""
+    return kind_of(name) == "auto" and "copy=off" not in name.split(":")
+
+
 def _arm(name: str) -> Arm:
     kind, *settings = name.split(":")
     if kind not in _KINDS:
         raise UsageError(
             f"unknown arm {name!r}. The arms are {', '.join(_KINDS)}, with settings as in "
-            "on:depth=2 or on:threshold=8."
+            "on:depth=2, on:threshold=8 or auto:copy=off."
         )
-    flags: dict[str, int] = {}
+    flags: dict[str, int | str] = {}
     for setting in settings:
         key, _, value = setting.partition("=")
-        if key not in _SETTINGS or not re.fullmatch(r"[0-9]{1,9}", value):
-            raise UsageError(f"arm {name}: expected depth=N or threshold=N, not {setting!r}")
-        flag, least, kinds = _SETTINGS[key]
+        if key not in _SETTINGS or not re.fullmatch(_SETTINGS[key][1], value):
+            raise UsageError(
+                f"arm {name}: expected depth=N, threshold=N or copy=on|off, not {setting!r}"
+            )
+        flag, _, kinds = _SETTINGS[key]
         if kind not in kinds:
-            raise UsageError(f"arm {name}: only {', '.join(kinds)} take a {key}")
-        if int(value) < least or flag in flags:
-            raise UsageError(f"arm {name}: give one {key} of at least {least}")
-        flags[flag] = int(value)
+            raise UsageError(f"arm {name}: only {', '.join(kinds)} take a {key} setting")
+        if flag in flags:
+            raise UsageError(f"arm {name}: {key} is set twice. Give one value.")
+        if key == "depth" and not int(value):
+            raise UsageError(f"arm {name}: give a depth of at least 1, or use threshold=0")
+        flags[flag] = int(value) if value.isdigit() else value
     return Arm(name=name, flags=[*_KINDS[kind], *(f"{flag}={n}" for flag, n in flags.items())])
 
 

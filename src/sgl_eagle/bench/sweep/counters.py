@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sgl_eagle.bench.sweep.results import CellDrafts
+from sgl_eagle.bench.sweep.results import CellDrafts, SourceDrafts
 
 
 def cell_drafts(
@@ -21,6 +21,10 @@ def cell_drafts(
     def by_position(name: str) -> list[int]:
         keys = sorted(key for key in after if key[0] == name)
         return [after[key] - before[key] for key in keys]
+
+    def of_source(source: str) -> SourceDrafts:
+        keys = {name: ("source", source, name) for name in SourceDrafts.model_fields}
+        return SourceDrafts(**{name: after[key] - before[key] for name, key in keys.items()})
 
     rounds = sum(map(sum, histograms))
     proposed, accepted, switches = by_position("proposed"), by_position("accepted"), None
@@ -41,4 +45,5 @@ def cell_drafts(
         proposed_by_position=proposed,
         accepted_by_position=accepted,
         switches=switches,
+        by_source={key[1]: of_source(key[1]) for key in after if key[0] == "source"},
     )

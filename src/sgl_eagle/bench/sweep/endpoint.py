@@ -29,6 +29,8 @@ _SGLANG_FACTS = (
     "speculative_adaptive",
     "speculative_disable_batch_threshold",
 )
+# The second gives cached tokens on a server that runs without --enable-cache-report.
+_SGLANG_DETAILS = {"return_spec_tokens_details": True, "return_cached_tokens_details": True}
 _CONTROL_SECONDS = 90
 
 
@@ -72,6 +74,8 @@ class Endpoint:
     url: str
     api_key: str | None
     facts: dict[str, Any]
+    # The tokens that a prompt and its reply may have together, if the server tells.
+    context_length: int | None = None
 
     @classmethod
     async def connect(cls, url: str, api_key: str | None, model: str | None = None) -> Self:
@@ -85,8 +89,10 @@ class Endpoint:
             if model not in cards:
                 raise SglEagleError(f"{url} serves {', '.join(cards)}, not {model}")
             facts = {"engine": cards[model].owner, "model": model}
+            limits = [cards[model].context_length]
             if facts["engine"] == "sglang":
                 info = await client.get("/server_info")
+                limits.append(info.get("max_req_input_len"))  # The KV cache may be smaller.
                 # An adaptive server reports its current depth, which is no fixed fact.
                 moving = ["speculative_num_steps"] if info.get("speculative_adaptive") else []
                 facts |= {name: info.get(name) for name in _SGLANG_FACTS if name not in moving}
@@ -98,7 +104,8 @@ class Endpoint:
                     facts["version"] = (await client.get("/version")).get("version")
             elif facts["engine"] == "llamacpp":
                 facts |= await _llamacpp_facts(client)
-        return cls(url, api_key, {k: v for k, v in facts.items() if v is not None})
+        known = {name: value for name, value in facts.items() if value is not None}
+        return cls(url, api_key, known, min(filter(None, limits), default=None))
 
     @property
     def engine(self) -> str | None:
@@ -125,11 +132,11 @@ class Endpoint:
             async with self.client() as client:
                 try:
                     await client.text("/flush_cache?timeout=60", {})
-                    return fields | {"return_spec_tokens_details": True}
+                    return fields | _SGLANG_DETAILS
                 except RequestError as error:
                     if error.status not in (401, 403):  # A flush can need the admin API key.
                         raise
-            fields["return_spec_tokens_details"] = True
+            fields |= _SGLANG_DETAILS
         # vLLM flushes only in its development mode. A new salt hides what is cached just as well.
         if self.engine in ("sglang", "vllm"):
             fields["cache_salt"] = uuid.uuid4().hex
@@ -151,6 +158,18 @@ class Endpoint:
                     return prometheus_counters(await client.text("/metrics"))
             await client.get(MODELS)
         return Counter()
+
+    async def prompt_length(self, body: dict[str, Any]) -> int | None:
+        """The tokens of a chat request under the server's template. None if it does not tell."""
+        async with self.client() as client:
+            try:
+                if self.engine == "llamacpp":
+                    text = (await client.post("/apply-template", body))["prompt"]
+                    return len((await client.post("/tokenize", {"content": text}))["tokens"])
+                reply = await client.post("/tokenize", body | {"model": self.facts["model"]})
+                return int(reply["count"])
+            except (RequestError, *SHAPE_ERRORS):
+                return None
 
     async def characters_per_token(self, text: str) -> float:
         async with self.client() as client:

@@ -50,14 +50,15 @@ def _server_code() -> str:
     return _digest(file for file in files if file.suffix in (".py", ".safetensors"))
 
 
-def _weights(plan: Plan) -> dict[str, str]:
-    names = {"model": plan.model, "drafter": plan.drafter}
-    folders = {role: Path(name).expanduser() for role, name in names.items() if name}
+def _weights(plans: list[Plan]) -> dict[str, str]:
+    # The arms share one model and one drafter, though off and copy load no drafter.
+    names = [("model", plan.model) for plan in plans] + [("drafter", p.drafter) for p in plans]
+    paths = [(role, Path(name).expanduser()) for role, name in names if name]
+    folders = {role: path for role, path in paths if path.is_dir()}
     kinds = (".json", ".safetensors", ".bin", ".pt")
     return {
         role: _digest(sorted(file for file in folder.iterdir() if file.suffix in kinds))
         for role, folder in folders.items()
-        if folder.is_dir()
     }
 
 
@@ -81,6 +82,5 @@ def describe_machine(hardware: Hardware, plans: list[Plan]) -> Machine:
             for name, value in sorted(os.environ.items())
             if _RECORDED.fullmatch(name) and _PLAIN.fullmatch(value) and not _SECRET.search(name)
         },
-        # The first plan is the baseline's, which has no drafter.
-        weights=_weights(plans[-1]) if plans else {},
+        weights=_weights(plans),
     )

@@ -48,6 +48,10 @@ class PromptSet(_Record):
     digest: str
 
 
+class ReplaySettings(_Record):
+    max_turns: PositiveInt | None
+
+
 class SweepSettings(_Record):
     model: str | None
     # The first arm is the baseline.
@@ -64,7 +68,17 @@ class SweepSettings(_Record):
     top_p: float
     context: list[NonNegativeInt]
     seed: int
+    # In a replay, these are the conversations.
     prompts: PromptSet
+    replay: ReplaySettings | None = None
+    # Requests a second at each level. Empty in a closed loop.
+    request_rate: list[PositiveFloat] = []
+
+    @property
+    def levels(self) -> list[tuple[int, float, int]]:
+        """Each load's concurrency, request rate and repeats. A closed loop has rate 0."""
+        rates = self.request_rate or [0] * len(self.concurrency)
+        return list(zip(self.concurrency, rates, self.repeats, strict=True))
 
 
 class Machine(_Record):
@@ -96,6 +110,14 @@ class Start(_Record):
     memory_at_end: Memory | None = None
 
 
+class SourceDrafts(_Record):
+    """The rounds that verified one source's drafts, and the draft tokens in them."""
+
+    rounds: int
+    proposed: int
+    accepted: int
+
+
 class CellDrafts(_Record):
     """A cell's speculation. A round is one decode step of one request, drafted or not."""
 
@@ -105,6 +127,8 @@ class CellDrafts(_Record):
     proposed_by_position: list[int] = []
     accepted_by_position: list[int] = []
     switches: int | None = None
+    # By "drafter" and "copy". An undrafted round is under neither.
+    by_source: dict[str, SourceDrafts] = {}
 
 
 class Point(NamedTuple):
@@ -113,6 +137,7 @@ class Point(NamedTuple):
     temperature: float
     context: int
     concurrency: int
+    request_rate: float = 0
 
 
 class Cell(_Record):
@@ -123,32 +148,52 @@ class Cell(_Record):
     temperature: float
     context: int
     concurrency: PositiveInt
+    request_rate: NonNegativeFloat = 0
     repeat: int
     started: str
     seconds: PositiveFloat
     prompt_tokens: int
     tokens: list[NonNegativeInt]
+    # Times count from when a request was sent, or in an open loop from its scheduled arrival.
     first_token_ms: list[NonNegativeFloat]
     last_token_ms: list[NonNegativeFloat]
     # A digest of the reply. None marks a failed request, which has no tokens.
     outputs: list[str | None]
     errors: dict[str, int] = {}
     drafts: CellDrafts | None = None
+    # Only a replay fills these three. None means that the reply did not say.
+    prompt_lengths: list[NonNegativeInt] = []
+    cached_tokens: list[NonNegativeInt | None] = []
+    rounds: list[NonNegativeInt | None] = []
+    # Requests of an open loop that arrived before a user was free to send them.
+    queued: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        columns = (self.tokens, self.first_token_ms, self.last_token_ms)
+        columns: list[list[Any]] = [self.tokens, self.first_token_ms, self.last_token_ms]
+        if self.prompt_lengths or self.cached_tokens or self.rounds:
+            columns += [self.prompt_lengths, self.cached_tokens, self.rounds]
         if any(len(column) != len(self.outputs) for column in columns):
             raise ValueError("its lists of requests differ in length")
         return self
 
     @property
     def point(self) -> Point:
-        return Point(self.temperature, self.context, self.concurrency)
+        return Point(self.temperature, self.context, self.concurrency, self.request_rate)
 
     @property
     def failed(self) -> int:
         return self.outputs.count(None)
+
+
+class ReplayFit(_Record):
+    """How the conversations fit the servers. It is found once, so all arms get the same turns."""
+
+    context_length: int | None
+    # The turns that fit, by the number of each conversation that was cut short.
+    kept_turns: dict[int, NonNegativeInt] = {}
+    # What the chat template leaves out, of "tools", "tool calls" and "tool results".
+    not_rendered: list[str] = []
 
 
 class Results(_Record):
@@ -162,6 +207,7 @@ class Results(_Record):
     interleaved: bool
     # This ratio sizes the padding for `context`. It is measured once, so all arms get one text.
     characters_per_token: float | None = None
+    replay_fit: ReplayFit | None = None
     # What each arm's server says of itself.
     servers: dict[str, dict[str, Any]] = {}
     starts: list[Start] = []
@@ -174,6 +220,8 @@ class Results(_Record):
         arms = {arm.name for arm in self.settings.arms}
         if not arms or len(self.settings.repeats) != len(self.settings.concurrency):
             raise ValueError("its settings lack arms or repeats")
+        if len(self.settings.request_rate) not in (0, len(self.settings.concurrency)):
+            raise ValueError("its settings lack a request rate for some level")
         for cell in self.cells:
             if cell.group >= len(self.groups) or cell.arm not in arms & {*self.groups[cell.group]}:
                 raise ValueError(f"a cell's arm {cell.arm!r} is not in group {cell.group}")

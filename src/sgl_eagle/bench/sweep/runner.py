@@ -8,9 +8,12 @@ from typing import Any
 
 from sgl_eagle.bench.sweep import servers
 from sgl_eagle.bench.sweep.endpoint import Endpoint
+from sgl_eagle.bench.sweep.fit import describe_fit, fit_replay
 from sgl_eagle.bench.sweep.load import ServerLostError, measure
+from sgl_eagle.bench.sweep.replay import Replay
 from sgl_eagle.bench.sweep.results import Cell, Point, Results, check_unchanged
 from sgl_eagle.bench.sweep.schedule import Block, ServerGroup, remaining, set_aside_unfinished
+from sgl_eagle.bench.sweep.sessions import Session, with_arrivals
 from sgl_eagle.bench.sweep.workload import WARMUP, Workload
 from sgl_eagle.client.http import RequestError
 from sgl_eagle.common.console import progress, say
@@ -23,7 +26,7 @@ from sgl_eagle.launch.plan import Plan
 class Sweep:
     folder: Path
     results: Results
-    workload: Workload
+    workload: Workload | Replay
     hardware: Hardware
     # The launch plans by arm. Empty if the servers already run.
     plans: dict[str, Plan]
@@ -40,6 +43,7 @@ class Sweep:
                 endpoints = {
                     arm: self._start_arm(arm, slot, stack) for slot, arm in enumerate(group.arms)
                 }
+                self._fit_workload(list(endpoints.values()))
                 self._warm_up(group, endpoints)
                 self._measure(group, endpoints)
             results.save(self.folder)
@@ -63,16 +67,35 @@ class Sweep:
         # The request limit depends on the free memory at each start, so it may differ on resuming.
         limit = {"request_limit": None}
         check_unchanged(known | limit, endpoint.facts | limit, f"{arm} was first measured with")
-        if any(settings.context) and results.characters_per_token is None:
-            sample = self.workload.padding(4000, seed=0)
-            results.characters_per_token = asyncio.run(endpoint.characters_per_token(sample))
         return endpoint
 
+    def _fit_workload(self, endpoints: list[Endpoint]) -> None:
+        """What needs a tokenizer is asked of the first servers and stored, so all arms share it."""
+        results, workload = self.results, self.workload
+        if isinstance(workload, Replay):
+            if results.replay_fit is None:
+                results.replay_fit = fit_replay(workload, endpoints)
+            self.workload = workload.cut_to(results.replay_fit.kept_turns)
+            for note in describe_fit(results.replay_fit):
+                say(note)
+        elif any(results.settings.context) and results.characters_per_token is None:
+            sample = workload.padding(4000, seed=0)
+            results.characters_per_token = asyncio.run(endpoints[0].characters_per_token(sample))
+
+    def _sessions(self, point: Point, repeat: int) -> list[Session]:
+        if isinstance(self.workload, Replay):
+            sessions = self.workload.sessions(point, repeat)
+        else:
+            bodies = self.workload.requests(point, repeat, self.results.characters_per_token or 0)
+            sessions = [Session([body]) for body in bodies]
+        if not point.request_rate:
+            return sessions
+        return with_arrivals(sessions, point.request_rate, f"{self.results.settings.seed} {repeat}")
+
     def _cell(self, arm: str, endpoint: Endpoint, block: Block) -> Cell:
-        characters_per_token = self.results.characters_per_token or 0
-        bodies = self.workload.requests(block.point, block.repeat, characters_per_token)
+        sessions = self._sessions(block.point, block.repeat)
         try:
-            return asyncio.run(measure(endpoint, arm, block, bodies, self.timeout))
+            return asyncio.run(measure(endpoint, arm, block, sessions, self.timeout))
         except RequestError as error:
             if isinstance(error, ServerLostError) and block.repeat != WARMUP:
                 self.results.set_aside.append(error.cell)
@@ -117,6 +140,7 @@ class Sweep:
     def _show(self, cell: Cell, bar: Any) -> None:
         speed = sum(cell.tokens) / cell.seconds
         failed = sum(each.failed for each in self.results.cells)
-        status = f"{cell.arm} x{cell.concurrency}: {speed:.0f} tokens/s"
+        load = f"at {cell.request_rate:g}/s" if cell.request_rate else f"x{cell.concurrency}"
+        status = f"{cell.arm} {load}: {speed:.0f} tokens/s"
         bar.set_postfix_str(status + (f", {failed} failed" if failed else ""), refresh=False)
         bar.update()

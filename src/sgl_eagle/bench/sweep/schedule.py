@@ -50,11 +50,10 @@ def make_groups(arms: Sequence[str], side_by_side: int) -> list[list[str]]:
 
 def _spread(settings: SweepSettings) -> list[tuple[float, Point, int]]:
     """Every point and repeat, by how far into the run it belongs, from 0 to 1."""
-    levels = zip(settings.concurrency, settings.repeats, strict=True)
     return sorted(
-        ((repeat + 0.5) / repeats, Point(temperature, context, concurrency), repeat)
-        for temperature, context, (concurrency, repeats) in itertools.product(
-            settings.temperature, settings.context, levels
+        ((repeat + 0.5) / repeats, Point(temperature, context, concurrency, rate), repeat)
+        for temperature, context, (concurrency, rate, repeats) in itertools.product(
+            settings.temperature, settings.context, settings.levels
         )
         for repeat in range(repeats)
     )

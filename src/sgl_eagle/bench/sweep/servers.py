@@ -50,6 +50,7 @@ def plan_arms(
     # SGLang's own worker would stop at 48 requests. The user's flags come later, and win.
     defaults = {"--max-running-requests": users, "--log-level": "warning"}
     shared = [f"{flag}={value}" for flag, value in defaults.items()]
+    shared.append("--enable-cache-report")  # A reply then tells no hit from no report.
     plans = {}
     for arm in arms:
         plans[arm.name] = plan = make_plan(parse_options([*shared, *flags, *arm.flags]), hardware)
