@@ -20,7 +20,7 @@ from sgl_eagle.common.script import run_script
 
 async def measure(url: str, file: Path, max_tokens: int) -> str:
     settings = {"max_tokens": max_tokens, "temperature": 0, "return_meta_info": True}
-    bodies = [settings | {"messages": prompt} for prompt in read_prompts(file)]
+    bodies = [settings | prompt.body() for prompt in read_prompts(file)]
     async with Client(url) as client:
         answers = await asyncio.gather(*(client.post(CHAT, b) for b in bodies))
     counts = [read_meta_info(answer) for answer in answers]

@@ -70,7 +70,7 @@ def main() -> None:
         "return_meta_info": True,
     }
     batches = [
-        [shared | {"messages": p, "temperature": t, "seed": n} for n, p in enumerate(prompts)]
+        [shared | p.body() | {"temperature": t, "seed": n} for n, p in enumerate(prompts)]
         for t in arguments.temperatures
     ]
     runs = {strength: run(options, strength, batches) for strength in arguments.strengths}

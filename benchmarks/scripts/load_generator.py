@@ -66,7 +66,7 @@ def main() -> None:
     arguments = parser.parse_args()
     endpoint = asyncio.run(Endpoint.connect(server_root(arguments.url), None))
     bodies = [
-        {"messages": prompt, "max_tokens": arguments.max_tokens, "temperature": 0}
+        prompt.body() | {"max_tokens": arguments.max_tokens, "temperature": 0}
         for prompt in choose_prompts(None, seed=0)[0][: arguments.requests]
     ]
     ours(endpoint, bodies, arguments.concurrency)

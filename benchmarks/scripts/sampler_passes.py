@@ -35,9 +35,9 @@ def model_logits() -> torch.Tensor:
     tokenizer: Any = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     model: Any = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     rows: list[torch.Tensor] = []
-    for messages in choose_prompts(None, 0)[0][: ROWS // 16]:
+    for prompt in choose_prompts(None, 0)[0][: ROWS // 16]:
         inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
+            prompt.messages, add_generation_prompt=True, return_tensors="pt"
         )
         options = {"max_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
         rows += model.generate(**inputs, **options).logits

@@ -166,7 +166,7 @@ def _sweep(argv: Sequence[str]) -> int:
     arguments, model, flags = parse_sweep(argv)
     out = arguments.out
     check_folder(out)
-    prompts, prompt_set = choose_prompts(arguments.prompts, arguments.seed)
+    prompts, prompt_set = choose_prompts(arguments.prompts, arguments.seed, out=out)
     settings = read_settings(arguments, model, flags, prompt_set)
     hardware, names = detect_hardware(), [arm.name for arm in settings.arms]
     plans, side_by_side = {}, arguments.side_by_side

@@ -43,6 +43,7 @@ def add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="the model to ask at --url, if there are several")
     add("--api-key", metavar="KEY", help="the key for --url (default: $SGL_EAGLE_API_KEY)")
     add("--prompts", metavar="FILE", type=Path, help="default: the target invents some")
+    add("--prompt-column", metavar="NAME", help="the column or field of --prompts that holds them")
     add(
         "--chat-template-kwargs",
         metavar="JSON",
@@ -97,6 +98,8 @@ def run_generate(
     arguments: argparse.Namespace, rest: Sequence[str], settings: GenerateSettings
 ) -> None:
     target, out = _generate_target(arguments, rest), arguments.out
+    if arguments.prompt_column and not arguments.prompts:
+        raise UsageError("--prompt-column names a column of --prompts FILE, so give that too")
     from sgl_eagle.datagen.generate import TargetServer, generate
 
     source = TargetServer(
@@ -105,7 +108,7 @@ def run_generate(
         arguments.chat_template_kwargs,
         arguments.allow_missing_reasoning,
     )
-    totals = generate(target, out, settings, arguments.prompts, source)
+    totals = generate(target, out, settings, arguments.prompts, source, arguments.prompt_column)
     if arguments.json:
         print(json.dumps({"corpus": str(out), **dataclasses.asdict(totals)}))
         return

@@ -1,11 +1,13 @@
 """The target's tokenizer and chat template, and how they lay out a turn."""
 
 import contextlib
+import copy
 import functools
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.client.prompts import Conversation
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.models import Model
 from sgl_eagle.common.think_tags import FORMATS, HARMONY_PARSER
@@ -24,8 +26,16 @@ class ThinkDelimiters(NamedTuple):
     between: str
 
 
-def from_user(message: str) -> Prompt:
-    return [{"role": "user", "content": message}]
+def from_user(message: str) -> Conversation:
+    return Conversation([{"role": "user", "content": message}])
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """A message as SGLang and vLLM hand it to a template: no null content, and parsed arguments."""
+    message = copy.deepcopy(message) | {"content": message["content"] or ""}
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
 
 
 class Template:
@@ -61,15 +71,25 @@ class Template:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def render(self, chat: Prompt, add_generation_prompt: bool = True) -> str:
+    def request(self, chat: Conversation) -> dict[str, Any]:
+        """The prompt's fields of a chat request. The run's variables win over the prompt's own."""
+        variables = chat.options.get("chat_template_kwargs", {}) | self.variables
+        return chat.body() | ({"chat_template_kwargs": variables} if variables else {})
+
+    def render(self, chat: Conversation, add_generation_prompt: bool = True) -> str:
         render = self.tokenizer.apply_chat_template
-        ours = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        request = self.request(chat)
+        variables = {
+            name: request[name] for name in ("tools", "reasoning_effort") if name in request
+        }
+        variables |= request.get("chat_template_kwargs", {})
+        variables |= {"add_generation_prompt": add_generation_prompt, "tokenize": False}
         try:
-            return render(chat, **self.variables | ours)
+            return render(list(map(_for_template, chat.messages)), **variables)
         except Exception as error:  # A template is a program, so it can raise anything.
             raise UnusablePromptError(f"the chat template refused it: {error}") from None
 
-    def prompt(self, chat: Prompt) -> list[int]:
+    def prompt(self, chat: Conversation) -> list[int]:
         return self.encode(self.render(chat))
 
     @functools.cached_property
@@ -91,14 +111,16 @@ class Template:
     def _render_answered(self, *later: dict[str, str], **fields: str) -> str:
         """A placeholder conversation with its answer, rendered. Empty if the template refuses."""
         turn = {"role": "assistant", "content": _ANSWER, **fields}
+        chat = Conversation([*from_user(_QUESTION).messages, turn, *later])
         with contextlib.suppress(UnusablePromptError):
-            return self.render([*from_user(_QUESTION), turn, *later], add_generation_prompt=False)
+            return self.render(chat, add_generation_prompt=False)
         return ""
 
     @functools.cached_property
     def end_of_reply(self) -> int | None:
         """The end-of-turn token. GLM has none, and ends a reply by opening the user's next turn."""
-        for rendered in (self._render_answered(), self._render_answered(*from_user(_QUESTION))):
+        asked_again = from_user(_QUESTION).messages
+        for rendered in (self._render_answered(), self._render_answered(*asked_again)):
             if (token := self._leading_special_token(rendered.partition(_ANSWER)[2])) is not None:
                 return token
         return self.tokenizer.eos_token_id

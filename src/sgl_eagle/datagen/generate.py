@@ -11,15 +11,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sgl_eagle import check
 from sgl_eagle.client.http import Client, server_root
-from sgl_eagle.client.prompts import read_prompts
+from sgl_eagle.client.prompts.legacy import PromptSource, read_as_begun
 from sgl_eagle.common.console import progress, say
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.formats import check_same_settings, exclusive
-from sgl_eagle.datagen.chat_template import Template, UnusablePromptError
+from sgl_eagle.datagen.chat_template import Template, UnusablePromptError, from_user
 from sgl_eagle.datagen.corpus import CorpusWriter, begun, read_header, read_samples
 from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.generation_loop import (
@@ -49,28 +49,39 @@ class TargetServer:
     allow_missing_reasoning: bool = False
 
 
-def _count_and_digest(prompts: Path) -> tuple[int, str]:
-    """How many prompts there are, and their digest. A bad line stops the run before it starts."""
-    if prompts.exists() and not prompts.is_file():
-        raise SglEagleError(f"--prompts {prompts} must be a plain file, since it is read twice")
-    count, digest = 0, hashlib.sha256()
-    for prompt in read_prompts(prompts):
+class _PromptSurvey(NamedTuple):
+    """What a first pass over a prompt file finds. `tools` are the first that it met."""
+
+    read: PromptSource
+    prompts: int
+    digest: str
+    tools: list[dict[str, Any]] | None
+
+
+def _survey(read: PromptSource) -> _PromptSurvey:
+    count, digest, tools = 0, hashlib.sha256(), None
+    for prompt in read():
         count += 1
-        digest.update(repr(prompt).encode())
-    return count, digest.hexdigest()[:16]
+        digest.update(repr(prompt.identity()).encode())
+        tools = tools or prompt.tools
+    return _PromptSurvey(read, count, digest.hexdigest()[:16], tools)
 
 
 class Backlog:
     """What the corpus `out` holds, and what it lacks of its first `samples`."""
 
-    def __init__(self, out: Path, prompts: Path | None, samples: int) -> None:
-        self.prompts = prompts
-        self.digest: str | None
-        available, self.digest = _count_and_digest(prompts) if prompts else (samples, None)
+    def __init__(
+        self, out: Path, prompts: Path | None, samples: int, column: str | None = None
+    ) -> None:
+        if prompts and prompts.exists() and not prompts.is_file():
+            raise SglEagleError(f"--prompts {prompts} must be a plain file, since it is read twice")
+        self.header = read_header(out) if begun(out) else {}
+        digest = self.header.get("prompts")
+        self.file = read_as_begun(prompts, column, digest, _survey) if prompts else None
+        available = self.file.prompts if self.file else samples
         if available > samples:
             say(f"{prompts} has {available:,} prompts, and --samples takes the first {samples:,}")
         self.total = min(samples, available)
-        self.header = read_header(out) if begun(out) else {}
         self.totals, self.finished, self._done = CorpusTotals(), 0, IdSet()
         self.seen_prompts = None if prompts else SeenPrompts()
         for sample in read_samples(out) if self.header else ():
@@ -81,7 +92,8 @@ class Backlog:
                 self.seen_prompts.add(sample.prompt_ids)
 
     def jobs(self) -> Iterator[Job]:
-        given = read_prompts(self.prompts) if self.prompts else itertools.repeat(None)
+        given = self.file.read() if self.file else itertools.repeat(None)
+        # The range ends first, so the reader does not reach its warnings a second time.
         numbered = zip(range(self.total), given, strict=False)
         return (job for job in numbered if job[0] not in self._done)
 
@@ -104,7 +116,7 @@ class _Run:
             "max_tokens": self.settings.max_tokens,
             "temperature": self.settings.temperature,
             "seed": self.settings.seed,
-            "prompts": self.backlog.digest,
+            "prompts": self.backlog.file.digest if self.backlog.file else None,
             "chat_template_kwargs": self.source.template_kwargs or None,
         }
 
@@ -139,7 +151,7 @@ class _Run:
             question, sample = await send_canary(generator, must_reason)
         how = "rebuilt from the text" if sample.rebuilt else "from the server"
         say(f"{'token ids:':<12} {how}")
-        inventing = not self.backlog.prompts
+        inventing = not self.backlog.file
         if self.source.url and (target_given or inventing) and not sample.rebuilt:
             size = len(template.tokenizer)
             if max(sample.prompt_ids) >= size or question not in template.decode(sample.prompt_ids):
@@ -152,6 +164,14 @@ class _Run:
                 await generator.invent(0, 0)
             except UnusablePromptError as error:
                 raise SglEagleError(f"{error}\nIt cannot invent prompts: give --prompts.") from None
+        if self.backlog.file and (tools := self.backlog.file.tools):
+            with contextlib.suppress(UnusablePromptError):  # The loop names each such refusal.
+                offered = dataclasses.replace(from_user(question), tools=tools)
+                if (await generator.write(0, offered, canary=True)).prompt_ids == sample.prompt_ids:
+                    say(
+                        f"{'warning:':<12} the prompts have tools, and the server's chat template "
+                        "leaves them out. Serve the model with a --chat-template that takes tools."
+                    )
 
     async def fill(self, url: str) -> None:
         source, backlog, target_given = self.source, self.backlog, bool(self.target.model)
@@ -182,6 +202,7 @@ def generate(
     settings: GenerateSettings,
     prompts: Path | None = None,
     source: TargetServer | None = None,
+    column: str | None = None,
 ) -> CorpusTotals:
     """Bring the corpus `out` up to `settings.samples` samples, or to the end of `prompts`."""
     source = source or TargetServer()
@@ -189,7 +210,7 @@ def generate(
     if not url:  # Our own server does not come back once it is gone.
         settings = dataclasses.replace(settings, retries=min(settings.retries, 2))
     with exclusive(out), contextlib.ExitStack() as stack:
-        backlog = Backlog(out, prompts, settings.samples)
+        backlog = Backlog(out, prompts, settings.samples, column)
         run, totals = _Run(target, source, settings, out, backlog), backlog.totals
         if backlog.header:
             check_same_settings(backlog.header, run.header_settings(), out)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from sgl_eagle.client.http import Client, RequestError, retrying
-from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.client.prompts import Conversation
 from sgl_eagle.client.replies import CHAT, Reply, expecting_openai_format, read_whole
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
@@ -43,6 +43,7 @@ class Completion:
     reply: Reply
     usage: Usage | None
     ids: tuple[list[int], list[int]] | None  # the prompt's and the response's
+    calls_tools: bool
 
 
 def read_completion(body: Any) -> Completion:
@@ -54,8 +55,9 @@ def read_completion(body: Any) -> Completion:
     if not all(type(token) is int and token >= 0 for token in prompt + response):
         raise ValueError("its token ids are not whole numbers")
     complete = prompt and response and (not all(usage) or usage == (len(prompt), len(response)))
+    ids = (prompt, response) if complete else None
     return Completion(
-        reply, usage if all(usage) else None, (prompt, response) if complete else None
+        reply, usage if all(usage) else None, ids, bool(choice["message"].get("tool_calls"))
     )
 
 
@@ -125,7 +127,7 @@ class GenerationClient:
                 raise
             raise SglEagleError(f"{error}\nIt cannot invent prompts: give --prompts.") from None
 
-    async def _new_prompt(self, number: int) -> Prompt:
+    async def _new_prompt(self, number: int) -> Conversation:
         self.seen_prompts = seen = self.seen_prompts or SeenPrompts()
         for attempt in range(PROMPT_ATTEMPTS):
             text = await self.invent(number, attempt)
@@ -136,18 +138,15 @@ class GenerationClient:
         )
 
     async def write(
-        self, number: int, given: Prompt | None, *, canary: bool = False
+        self, number: int, given: Conversation | None, *, canary: bool = False
     ) -> GeneratedSample:
         """A canary is greedy, as the live check's questions are, and is not retried for long."""
         settings, chat = self._settings, given or await self._new_prompt(number)
-        body = {
-            "messages": chat,
+        body = self._template.request(chat) | {
             "max_tokens": settings.max_tokens,
             "temperature": 0 if canary else settings.temperature,
             "seed": _seed(settings.seed, number),
         }
-        if self._template.variables:
-            body["chat_template_kwargs"] = self._template.variables
         if self.extensions:
             body["return_token_ids"] = True
         retries = min(settings.retries, 2) if canary else settings.retries
@@ -155,6 +154,11 @@ class GenerationClient:
         reply = completion.reply
         if reply.finish not in ("stop", "length", "tool_calls"):
             raise UnusablePromptError(f"the reply ended with the finish reason {reply.finish!r}")
+        if not completion.ids and completion.calls_tools:
+            raise UnusablePromptError(
+                "the reply is a parsed tool call, whose tokens are lost. "
+                "Use a server that returns token ids, or one with no tool call parser."
+            )
         if not completion.ids and reply.blank:
             raise UnusablePromptError("the reply is empty")
         prompt, response = completion.ids or self._retokenizer.retokenize(

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from sgl_eagle.check.probe import PROMPTS
 from sgl_eagle.client.http import RequestError, for_each
-from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.client.prompts import Conversation
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.datagen.chat_template import UnusablePromptError, from_user
@@ -19,7 +19,7 @@ from sgl_eagle.datagen.corpus import Sample
 from sgl_eagle.datagen.generation_client import GeneratedSample
 
 # A sample's id, and its prompt unless the target is to invent one.
-Job = tuple[int, Prompt | None]
+Job = tuple[int, Conversation | None]
 
 SUSPECTS_BEFORE_CANARY = 16
 SKIPS_NAMED = 10
@@ -31,7 +31,7 @@ MISSING_REASONING = (
 
 class SampleGenerator(Protocol):
     async def write(
-        self, number: int, given: Prompt | None, *, canary: bool = False
+        self, number: int, given: Conversation | None, *, canary: bool = False
     ) -> GeneratedSample: ...
 
 
@@ -99,7 +99,9 @@ class GenerationLoop:
         if self._held or self._skips:
             await self._check_server()
 
-    async def _attempt(self, number: int, prompt: Prompt | None) -> GeneratedSample | SglEagleError:
+    async def _attempt(
+        self, number: int, prompt: Conversation | None
+    ) -> GeneratedSample | SglEagleError:
         try:
             return await self._author.write(number, prompt)
         except (UnusablePromptError, RequestError) as error:
@@ -107,7 +109,7 @@ class GenerationLoop:
                 raise
             return error
 
-    async def _run_job(self, number: int, prompt: Prompt | None) -> None:
+    async def _run_job(self, number: int, prompt: Conversation | None) -> None:
         outcome = await self._attempt(number, prompt)
         if isinstance(outcome, RequestError):
             # A canary tells a dead server from one that is back or fails on this prompt alone.

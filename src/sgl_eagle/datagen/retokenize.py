@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sgl_eagle.check.tags import tags_in
-from sgl_eagle.client.prompts import Prompt
+from sgl_eagle.client.prompts import Conversation
 from sgl_eagle.client.replies import Reply
 from sgl_eagle.datagen.chat_template import Template, ThinkDelimiters, UnusablePromptError
 
@@ -72,7 +72,9 @@ class Retokenizer:
             return ids[len(prompt_ids) :]
         return self._template.encode(text)
 
-    def retokenize(self, chat: Prompt, reply: Reply, usage: Usage | None) -> tuple[list[int], ...]:
+    def retokenize(
+        self, chat: Conversation, reply: Reply, usage: Usage | None
+    ) -> tuple[list[int], ...]:
         """The ids of the prompt and of the response."""
         template = self._template
         prompt = template.render(chat)

@@ -6,6 +6,7 @@ import pytest
 from sgl_eagle.bench.sweep.results import Point
 from sgl_eagle.bench.sweep.schedule import key_of, remaining, server_groups, set_aside_unfinished
 from sgl_eagle.bench.sweep.workload import WARMUP, Workload, choose_prompts
+from sgl_eagle.client.prompts import Conversation
 
 ARMS = ["on", "auto", "stock", "on:depth=1", "on:depth=2", "stock-adaptive"]
 
@@ -57,7 +58,7 @@ def test_repeats_go_through_every_prompt_before_any_comes_again(sweep_of):
 
 def test_added_context_has_its_length_and_no_shared_prefix(sweep_of):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
-    workload = Workload(sweep_of(["on"]).settings, [chat])
+    workload = Workload(sweep_of(["on"]).settings, [Conversation(chat)])
     bodies = workload.requests(Point(0, 1000, 8), 0, 3.5)
     assert bodies == workload.requests(Point(0, 1000, 8), 0, 3.5)
     texts = [body["messages"][1]["content"] for body in bodies]
