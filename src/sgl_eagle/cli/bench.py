@@ -228,7 +228,7 @@ def read_workload(
 ) -> Workload | Replay:
     seed, column = arguments.seed, arguments.prompt_column
     if arguments.replay is None:
-        prompts, chosen = choose_prompts(arguments.prompts, seed, column)
+        prompts, chosen = choose_prompts(arguments.prompts, seed, column, arguments.out)
         return Workload(read_settings(arguments, model, flags, chosen), prompts)
     path = None if arguments.replay == BUILTIN else Path(arguments.replay)
     needed = max(users * repeats for users, _, repeats in _levels(arguments))
