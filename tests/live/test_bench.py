@@ -152,6 +152,7 @@ def test_a_replay_keeps_the_cache_warm_within_a_conversation_and_no_further(tmp_
     assert 7 * 16 / rounds == pytest.approx(off["accept_length"]["value"])
 
 
+@pytest.mark.full
 def test_an_open_loop_keeps_to_its_arrivals(tmp_path, server):
     flags = ["--url", f"off={server.url}", "--url", f"again={server.url}", "--max-tokens=4"]
     flags += ["--request-rate=20,5000", "--concurrency=2", "--requests-per-user=2", "--repeats=2"]
