@@ -79,7 +79,7 @@ class Template:
     def render(self, chat: Conversation, add_generation_prompt: bool = True) -> str:
         render = self.tokenizer.apply_chat_template
         request = self.request(chat)
-        variables = {
+        variables: dict[str, Any] = {
             name: request[name] for name in ("tools", "reasoning_effort") if name in request
         }
         variables |= request.get("chat_template_kwargs", {})

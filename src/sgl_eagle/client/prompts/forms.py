@@ -1,5 +1,6 @@
 """One record of any form, as a Conversation."""
 
+import contextlib
 import json
 import os
 from typing import Any, NamedTuple
@@ -8,7 +9,14 @@ from sgl_eagle.client.prompts.conversation import Conversation
 from sgl_eagle.client.prompts.messages import Transcript, joined_text, role_of
 from sgl_eagle.client.prompts.options import read_options, read_tools
 from sgl_eagle.client.prompts.stream import MESSAGE_LIST
-from sgl_eagle.client.prompts.values import checked_text, decoded, filled, refuse_media, unexpected
+from sgl_eagle.client.prompts.values import (
+    checked_text,
+    decoded,
+    filled,
+    no_such_field,
+    refuse_media,
+    unexpected,
+)
 
 # The field that holds the prompt names the form. A record with several is of the first one's.
 PROMPT_FIELDS = (
@@ -19,8 +27,10 @@ PROMPT_FIELDS = (
 _ENVELOPES = ("body", "params", "request", "input")
 _REPLY_FIELDS = ("completion", "chosen", "output", "response", "answer")
 _SYSTEM_FIELDS = ("system", "system_prompt", "instructions")
-# A prompt may need these, but no form says where they go.
-_UNPLACED_FIELDS = ("input", "context", "choices", "options", "documents")
+# A prompt may need these, but no form says where they go in it.
+_BESIDE_TEXT = ("instruction", "question", "input", "context", "choices", "options")
+# These shape a prompt in one engine or at one provider, and no chat server takes them all.
+_UNSENT_FIELDS = ("documents", "chat_template", "mcp_servers", "web_search_options")
 _CHAT_ROUTES = ("/completions", "/responses", "/messages")
 
 
@@ -39,6 +49,13 @@ def _unwrap(record: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any] |
         if isinstance(inner, dict) and (request := _unwrap(inner, wanted)):
             return request
     return record if any(name in record for name in wanted) else None
+
+
+def _request_in(cell: Any) -> dict[str, Any] | None:
+    """The request that a log keeps under a name of its own, as an object or as JSON."""
+    with contextlib.suppress(ValueError):
+        return _unwrap(decoded(cell, dict, "a request"), PROMPT_FIELDS)
+    return None
 
 
 def _as_turns(value: Any, role: str = "user") -> list[dict[str, Any]]:
@@ -85,11 +102,15 @@ def _turns(request: dict[str, Any], field: str, left_out: set[str]) -> _Turns:
     # Some preference sets have the question as the prompt, and its history only in the pair.
     if field == "chosen" or (isinstance(value, str) and _has_user(request.get("chosen"))):
         return _implicit_prompt(request)
-    used = [field]
     if field in ("instruction", "question"):
-        used += [name for name in ("input", "context") if isinstance(request.get(name), str)]
-        value = joined_text([request[name] for name in used]) if len(used) > 1 else value
-    left_out.update(f'the field "{n}"' for n in _UNPLACED_FIELDS if n in request and n not in used)
+        more = [
+            request[name] for name in ("input", "context") if isinstance(request.get(name), str)
+        ]
+        value = joined_text([value, *more]) if more else value
+    for name in _BESIDE_TEXT:
+        beside = request.get(name)
+        if beside and name != field and not (isinstance(beside, str) and beside in value):
+            left_out.add(f'the field "{name}"')
     return _Turns(_history(request) + _as_turns(value), reply)
 
 
@@ -105,6 +126,14 @@ def _history(request: dict[str, Any]) -> list[dict[str, Any]]:
     return turns
 
 
+def _reply_turns(reply: Any) -> list[dict[str, Any]]:
+    """An answer field may instead hold a number, a list of right answers or an API's response."""
+    turns = reply if isinstance(reply, list) else [reply]
+    if all(isinstance(turn, dict) and role_of(turn) for turn in turns):
+        return turns
+    return _as_turns(reply, "assistant") if isinstance(reply, str) else []
+
+
 def _cut(found: _Turns, left_out: set[str]) -> list[dict[str, Any]]:
     """The turns before the reply that the model is to write."""
     roles = list(map(role_of, found.turns))
@@ -118,13 +147,18 @@ def _cut(found: _Turns, left_out: set[str]) -> list[dict[str, Any]]:
     return found.turns[:end]
 
 
-def _refuse_outside_state(request: dict[str, Any]) -> None:
+def _refuse_stored_text(request: dict[str, Any]) -> None:
     """A Responses request can refer to what OpenAI keeps, which the file does not hold."""
-    for name in ("previous_response_id", "conversation", "prompt"):
-        value = request.get(name)
-        stored = isinstance(value, dict) and "id" in value
-        if stored or (name != "prompt" and isinstance(value, str) and not value.startswith("[")):
-            raise ValueError(f'its "{name}" refers to text that the file does not hold')
+    match request:
+        case {"previous_response_id": _}:
+            name = "previous_response_id"
+        case {"conversation": str() | {"id": _}, "input": _}:
+            name = "conversation"
+        case {"prompt": {"id": _}}:
+            name = "prompt"
+        case _:
+            return
+    raise ValueError(f'its "{name}" refers to text that the file does not hold')
 
 
 def _request(record: Any, column: str | None) -> tuple[dict[str, Any], str]:
@@ -135,16 +169,15 @@ def _request(record: Any, column: str | None) -> tuple[dict[str, Any], str]:
             raise unexpected(f'an object with "{column}"' if column else "a prompt", record)
         return {"prompt": record}, "prompt"
     if (request := _unwrap(record, wanted)) is None:
-        raise ValueError(
-            f"expected the field {' or '.join(wanted)}, found {', '.join(record)!r:.120}. "
-            "Name the prompts' field with --prompt-column"
-        )
+        raise ValueError(no_such_field(wanted, record))
+    if column and (inner := _request_in(request[column])):
+        request, wanted = inner, PROMPT_FIELDS
     if "custom_id" in record and not str(record.get("url") or "/messages").endswith(_CHAT_ROUTES):
         raise unexpected("a batch request for text", record["url"])
     if isinstance(extra := request.get("extra_body"), dict):  # The OpenAI client's own spelling.
         request = request | extra
     request = filled(request)
-    _refuse_outside_state(request)
+    _refuse_stored_text(request)
     refuse_media(request)
     if not (field := next((name for name in wanted if name in request), None)):
         raise ValueError("the prompt is empty")
@@ -170,17 +203,11 @@ def _is_prefilled(record: Any, request: dict[str, Any], last: dict[str, Any]) ->
 def read_record(record: Any, column: str | None, whole: bool, left_out: set[str]) -> Conversation:
     """The `whole` conversation, or its prompt. Raises ValueError if it cannot be sent as logged."""
     request, field = _request(record, column)
+    left_out.update(f'the field "{name}"' for name in _UNSENT_FIELDS if name in request)
     found = _turns(request, field, left_out)
     if found.turns and _is_prefilled(record, request, found.turns[-1]):
         raise ValueError("it ends in a prefilled reply, and only whole replies can be asked for")
-    if not whole:
-        turns = _cut(found, left_out)
-    elif (
-        isinstance(found.reply, str) or isinstance(found.reply, list | dict) and field != "question"
-    ):
-        turns = found.turns + _as_turns(found.reply, "assistant")
-    else:
-        turns = found.turns
+    turns = found.turns + _reply_turns(found.reply) if whole else _cut(found, left_out)
     transcript = Transcript(left_out)
     for turn in turns:
         transcript.add(turn)

@@ -31,7 +31,7 @@ DigestedT = TypeVar("DigestedT", bound=_Digested)
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     content = turn.get("content", turn.get("value"))
-    parts = content if isinstance(content, list) else [content]
+    parts: list[Any] = content if isinstance(content, list) else [content]
     text = "\n".join(part["text"] if isinstance(part, dict) else part for part in parts)
     return {"role": role_of(turn), "content": text}
 
@@ -74,8 +74,9 @@ def read_as_begun(
                 if (found := digested(lambda: _read_legacy(path))).digest == begun:
                     say(
                         f"warning: an earlier release began this run, and read {path} differently: "
-                        "with no system column, tools or tool results. The run goes on with the "
-                        "prompts that it began with. For today's, choose another --out."
+                        "it left out such things as system columns, tools and their results. The "
+                        "run goes on with the prompts that it began with. For today's reading, "
+                        "choose another --out."
                     )
                     return found
         return None

@@ -52,8 +52,11 @@ def _blocks(content: Any, *types: str) -> tuple[list[dict[str, Any]], Any]:
     """Anthropic's blocks of these types, and the rest of the content."""
     if not isinstance(content, list):
         return [], content
-    taken = [part for part in content if isinstance(part, dict) and part.get("type") in types]
-    return taken, [part for part in content if part not in taken]
+    taken: list[dict[str, Any]] = []
+    rest: list[Any] = []
+    for part in content:
+        (taken if isinstance(part, dict) and part.get("type") in types else rest).append(part)
+    return taken, rest
 
 
 class Transcript:

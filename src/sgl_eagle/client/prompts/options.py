@@ -6,13 +6,12 @@ from sgl_eagle.client.prompts.values import decoded, filled, unexpected
 
 # The chat API's own, then the grammars of SGLang and of vLLM.
 _AS_GIVEN = ("reasoning_effort", "verbosity", "regex", "ebnf", "structured_outputs")
-# Anthropic's tools have the type "custom" or none. A "custom" tool of OpenAI has no schema.
-_FUNCTION_TYPES = (None, "function")
 
 
 def _tool(tool: Any) -> dict[str, Any]:
     tool = decoded(tool, dict, "a tool")
-    if tool.get("type") not in _FUNCTION_TYPES and not tool.get("input_schema"):
+    # Anthropic's functions have the type "custom" or none. A "custom" tool of OpenAI has no schema.
+    if tool.get("type") not in (None, "function") and not tool.get("input_schema"):
         raise ValueError(
             f"it has a tool of type {tool['type']!r:.40}, and only functions can be sent"
         )
@@ -22,7 +21,7 @@ def _tool(tool: Any) -> dict[str, Any]:
         function = {"name": tool.get("name"), "description": tool.get("description")}
         function["parameters"] = tool.get("parameters") or tool.get("input_schema")
         function["strict"] = tool.get("strict")
-    if not isinstance(function.get("name"), str):
+    if not isinstance(function.get("name") or None, str):
         raise unexpected("a tool with a name", tool)
     if isinstance(function.get("parameters"), str):
         function["parameters"] = decoded(function["parameters"], dict, "a tool's parameters")

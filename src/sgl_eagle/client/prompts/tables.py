@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from sgl_eagle.client.prompts import files
 from sgl_eagle.client.prompts.files import BrokenFileError, FileRecord
+from sgl_eagle.client.prompts.values import no_such_field
 
 _HEADER_LINES = 10  # Spreadsheets put a title, or `sep=;`, above the header.
 _BATCH_ROWS = 32
@@ -27,13 +28,6 @@ def _names(header: list[str], wanted: Collection[str]) -> list[str]:
     return [spelling.get(name := cell.strip().lower(), name) for cell in header]
 
 
-def _no_column(header: list[str], wanted: Collection[str]) -> BrokenFileError:
-    return BrokenFileError(
-        f"header: expected a column named {' or '.join(wanted)}, found {', '.join(header)!r:.200}. "
-        "Name the prompts' column with --prompt-column"
-    )
-
-
 def _find_header(
     lines: Iterator[str], delimiters: str, wanted: Collection[str]
 ) -> tuple[int, str, list[str]]:
@@ -45,17 +39,17 @@ def _find_header(
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if not set(names := _names(cells, wanted)).isdisjoint(wanted):
                 return number, delimiter, names
-    raise _no_column([first], wanted)
+    raise BrokenFileError(f"header: {no_such_field(wanted, [first])}")
 
 
 def csv_records(file: TextIO, suffix: str, wanted: Collection[str]) -> Iterator[FileRecord]:
     """`wanted` names the columns that may hold the prompts."""
     csv.field_size_limit(files.MAX_RECORD_CHARACTERS)
     lines = _lines(file)
-    above, delimiter, names = _find_header(lines, "\t" if suffix == ".tsv" else ",;\t", wanted)
+    above, delimiter, names = _find_header(lines, "\t,;" if suffix == ".tsv" else ",;\t", wanted)
     if twice := [name for name in (*wanted, "system") if names.count(name) > 1]:
         raise BrokenFileError(f"line {above}: two columns are named {twice[0]}. Rename one")
-    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=len(names) > 1)
     number = above + 1
     try:
         for row in rows:
@@ -92,7 +86,7 @@ def parquet_records(path: Path, wanted: Collection[str]) -> Iterator[FileRecord]
             # No form has a time, and one in nanoseconds converts only with pandas.
             columns = [f.name for f in table.schema_arrow if not pyarrow.types.is_temporal(f.type)]
             if set(names := _names(columns, wanted)).isdisjoint(wanted):
-                raise _no_column(columns, wanted)
+                raise BrokenFileError(f"schema: {no_such_field(wanted, columns)}")
             number = size = 0
             for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
                 size += batch.nbytes  # The metadata counts a repeated value once.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 # `open_text` turns undecodable bytes into lone surrogates.
@@ -11,6 +12,13 @@ _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 def unexpected(expected: str, found: Any) -> ValueError:
     return ValueError(f"expected {expected}, found {json.dumps(found, default=repr)[:60]}")
+
+
+def no_such_field(wanted: Iterable[str], found: Iterable[str]) -> str:
+    return (
+        f"expected the prompt in {'/'.join(wanted)}, found only {', '.join(found)!r:.200}. "
+        "Name its column or field with --prompt-column"
+    )
 
 
 def checked_text(value: Any) -> str:
