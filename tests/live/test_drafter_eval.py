@@ -38,7 +38,7 @@ def test_eval_is_within_5_percent_of_the_server(tmp_path):
     with serve(tmp_path, "--speculation=on", "--speculative-num-steps=3") as server:
 
         def accepted_so_far():
-            return server.info()["internal_states"][0]["speculation"]["accepted_by_position"]
+            return server.speculation()["accepted_by_position"]
 
         before = accepted_so_far() or [0, 0, 0]
         replies = server.generate([sample.prompt_ids for sample in read_samples(corpus)], 96)

@@ -39,10 +39,6 @@ def chains(folder, name):
     return {length: chain for length, *chain in rows}
 
 
-def speculation(server):
-    return server.info()["internal_states"][0]["speculation"]
-
-
 def outlast_two_others(server, name, tokens=60, **sampling):
     """The prompt and reply of a request that is not drafted until the two others end."""
     server.flush()
@@ -97,7 +93,7 @@ def test_greedy_and_seeded_replies_are_plain_decodings_while_the_depth_tunes_its
     for sampling, reply in zip(SAMPLINGS * 2, replies, strict=True):
         assert reply["output_ids"] == reference.draws(prompts[0], reply["output_ids"], **sampling)
     assert accepted(replies) > 0
-    counts = speculation(server)
+    counts = server.speculation()
     assert counts["rounds_by_depth"]["0"] > 0
     assert len(counts["rounds_by_depth"]) > 2
     assert counts["accepted_by_position"][1] > 0
@@ -162,7 +158,7 @@ def test_at_a_fixed_depth_a_resumed_head_drafts_the_chains_of_one_that_is_always
             tokens = outlast_two_others(server, name, **sampling)
             assert min(chains(tmp_path, name)) >= 65
             assert_drafts_as_if_always_on(server, tmp_path, name, tokens, **sampling)
-        assert set(speculation(server)["rounds_by_depth"]) == {"0", "3"}
+        assert set(server.speculation()["rounds_by_depth"]) == {"0", "3"}
 
 
 @pytest.mark.full

@@ -112,7 +112,7 @@ def test_matches_transformers_while_the_depth_tunes_itself(switching):
     # Short replies, since a long one falls into a loop that the drafter never guesses.
     for prompt in tiny.prompts(40, seed=1):
         server.generate(prompt, 8, ignore_eos=True)
-    counts = server.info()["internal_states"][0]["speculation"]
+    counts = server.speculation()
     assert counts["depth"] > 0  # The first rank's clock decides.
     assert counts["switches"] == server.metric("sgl_eagle:depth_switches_total") > 2
     assert sum(counts["rounds_by_depth"].values()) == server.metric("sgl_eagle:rounds_total")
@@ -249,7 +249,7 @@ def test_a_drafter_with_two_layers_runs_whole_after_each_decode_step(tmp_path, t
     flags = ["--speculation=on", "--speculative-disable-batch-threshold", 2, OVERLAP]
     with serve(tmp_path, target, "--drafter", deeper, *flags) as server:
         assert_matches_transformers(server, target)
-        assert server.info()["internal_states"][0]["speculation"]["rounds_by_depth"]["0"] > 0
+        assert server.speculation()["rounds_by_depth"]["0"] > 0
         assert "run the whole drafter, because it has more than one layer" in server.log
 
 
@@ -263,7 +263,7 @@ def test_a_useless_drafter_is_named_once_and_dropped(tmp_path, tiny_llama):
     with serve(tmp_path, target, "--drafter", useless) as server:
         for _ in range(3):
             assert accepted(server.generate(tiny.prompts(32), 60, ignore_eos=True)) == 0
-        rounds = server.info()["internal_states"][0]["speculation"]["rounds_by_depth"]
+        rounds = server.speculation()["rounds_by_depth"]
         assert rounds["0"] > 0.7 * sum(rounds.values())
         assert server.log.count("Run: sgl-eagle drafter check") == 1
 

@@ -7,7 +7,7 @@ import torch
 from sgl_eagle.kernels.copy_drafts import MAX_MATCH, batch_of
 
 
-def _by_the_rule(history, root, chain, min_match, depth):
+def by_the_rule(history, root, chain, min_match, depth):
     tokens, length, steps = [*history, root], len(history), len(chain)
     match = end = 0
     for e in range(length):
@@ -33,7 +33,7 @@ def expected_outputs(table, rows, lengths, chains, settings, drafts, report):
     ):
         has_row = row >= 0 and length <= width
         history = table[row][:length] if has_row else []
-        own, line = _by_the_rule(history, root, chain[:steps], min_match, depth)
+        own, line = by_the_rule(history, root, chain[:steps], min_match, depth)
         all_drafts.append(own)
         reports.append(line)
         if has_row:

@@ -101,9 +101,13 @@ class Live:
     def is_older(self):
         return self.info()["version"] == older.VERSION
 
-    def metric(self, name):
+    def speculation(self):
+        return self.info()["internal_states"][0]["speculation"]
+
+    def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get(self.url + "/metrics").text)
-        return sum(s.value for family in families for s in family.samples if s.name == name)
+        samples = (s for family in families for s in family.samples if s.name == name)
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
     def flush(self):
         assert self.post("/flush_cache?timeout=60").ok

@@ -63,6 +63,7 @@ def _record(drafter, batch, rows, lengths, draft, **facts):
 
 def _install(module):
     import torch
+    from sglang.srt.runtime_context import get_parallel
 
     from sgl_eagle.runtime.speculation import clock
 
@@ -72,10 +73,10 @@ def _install(module):
     clock.time = SimpleNamespace(perf_counter=lambda: _now[0])
 
     def captured(worker):
-        worker._clock._device = None
         target, drafter = worker.target_worker.model_runner, worker.draft_worker.draft_runner
         target.model.logits_processor.register_forward_hook(_plant)
         capture(worker)
+        worker._planner._clock._device = None
         if "PROBE_HOST_LENGTHS" in os.environ:
             type(target.attn_backend).needs_cpu_seq_lens = True
         for runner in (target, drafter):
@@ -95,7 +96,7 @@ def _install(module):
         _sign[0] = -1.0 if decodes and "probe-negated" in names else 1.0
         result = forward(worker, batch, *args, **kwargs)
         drafter.can_skip_drafts, depth = can_skip, worker.speculative_num_steps
-        _now[0] += 1 + 10 * module.get_parallel().tp_rank * depth
+        _now[0] += 1 + 10 * get_parallel().tp_rank * depth
         facts = {"kind": "round" if decodes else "prefill", "depth": depth, "calls": dict(_calls)}
         rows, draft = range(len(names)), result.next_draft_input
         _record(drafter, batch, rows, result.new_seq_lens, draft, **facts)
@@ -111,7 +112,7 @@ def _install(module):
         result = draft_chains(drafter, batch, *args, **kwargs)
         tokens = result.draft_token.view(len(batch.reqs), -1).tolist()
         for request, length, chain in zip(batch.reqs, batch.seq_lens.tolist(), tokens, strict=True):
-            if request.rid.startswith("probe") and module.get_parallel().tp_rank == 0:
+            if request.rid.startswith("probe") and get_parallel().tp_rank == 0:
                 with Path(os.environ["PROBE_FOLDER"], f"{request.rid}.chains").open("a") as file:
                     print(length, *chain, file=file)
         return result

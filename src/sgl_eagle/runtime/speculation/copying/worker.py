@@ -26,7 +26,9 @@ class _NoDrafter(EagleDraftWorkerBase):
         self._target = target_worker
         self.speculative_num_steps = get_spec().speculative_num_steps
         self.speculative_num_draft_tokens = get_spec().speculative_num_draft_tokens
-        self.parallel_layout = DraftParallelLayout(None, get_parallel().attn_tp_size)
+        self.parallel_layout = DraftParallelLayout(
+            tp_group=None, attn_tp_size=get_parallel().attn_tp_size
+        )
         self.draft_runner = SimpleNamespace(attn_backend=None, draft_attn_backend=None)
 
     @property
