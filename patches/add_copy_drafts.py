@@ -1,6 +1,6 @@
 """Let SGLang serve the COPY algorithm, and keep wide rounds from shortening the context."""
 
-from sgl_eagle.patching import Append, Patch, Prepend, ReplaceExpression
+from sgl_eagle.patching import Append, InsertAfter, Patch, Prepend, ReplaceExpression
 
 PATCH = Patch(
     purpose="Add --speculative-algorithm COPY, and reserve no context for wide rounds",
@@ -28,6 +28,15 @@ PATCH = Patch(
             code="""
                 if not spec_algorithm.has_draft_model():
                     return
+            """,
+        ),
+        InsertAfter(
+            file="srt/managers/utils.py",
+            scope="GenerationBatchResult.copy_to_cpu",
+            anchor="self.next_token_ids = _async_d2h(self.next_token_ids)",
+            code="""
+                if self.pending_lookup is not None:
+                    self.pending_lookup.map_device_tensors(_async_d2h)
             """,
         ),
         # No wide round runs near the context's end, so an ordinary round's reserve will do.

@@ -43,6 +43,7 @@ PATCH = Patch(
             scope="GenerationBatchResult",
             code="""
                 on_verified: Optional[object] = None
+                pending_lookup: Optional[object] = None
                 lookups: Optional[list] = None
                 drafter_steps: int = 0
             """,

@@ -3,8 +3,9 @@
     python benchmarks/scripts/soak.py [--requests N] [MODEL] [any flag of serve]
 
 Requests come in waves that cross the threshold both ways, into a KV pool too small for them, with
-chunked prefill and pages of 4. Each is sent to a plain server too. Exits 1 if an answer differs,
-a request is lost or KV slots are still held at the end.
+chunked prefill and pages of 4. Half the prompts repeat themselves, so their replies are copied. Each
+is sent to a plain server too. Exits 1 if an answer differs, a request is lost or KV slots are still
+held at the end.
 """
 
 import argparse
@@ -61,8 +62,9 @@ def make_wave(rng: random.Random, first: int) -> list[tuple[str, Body]]:
 def make_request(rng: random.Random, kind: str, name: str) -> tuple[str, Body]:
     shared = random.Random(rng.randrange(3)).choices(WORDS, k=rng.choice([0, 8, 24]))
     sampling = {"temperature": 0, "max_new_tokens": rng.randint(1, 32), **SAMPLINGS[kind]}
+    own = rng.choices(WORDS, k=rng.randint(1, 6))
     body = {
-        "text": " ".join(shared + rng.choices(WORDS, k=rng.randint(1, 6))),
+        "text": " ".join(shared + own * rng.choice([1, 4])),
         "sampling_params": {**sampling, "sampling_seed": rng.randrange(1 << 31)},
         "return_logprob": kind == "logprobs",
     }

@@ -1,17 +1,14 @@
 """Copy drafts on tiny models, beside each kind of drafter and alone. Every lookup is audited."""
 
-import itertools
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from support import tiny
 from support.reference import Reference
-from support.servers import OVERLAP, at_once, serve
+from support.servers import AUDITED, OVERLAP, at_once, serve
 
-AUDITED = {"PYTHONPATH": str(Path(tiny.__file__).with_name("lookups"))}
 LOGPROBS = {"return_logprob": True}
 CONTEXT = 512
 TIGHT = (
@@ -67,7 +64,9 @@ def test_greedy_replies_are_unchanged_by_long_accepted_runs(copying):
     replies += server.generate(prompts[6:], 100, LOGPROBS, ignore_eos=True)
     for prompt, reply in zip(prompts, replies, strict=True):
         reference.assert_greedy(prompt, reply)
-    assert server.speculation()["accepted_by_position"][14] > 0
+    widest = 7 if reference.model.config.model_type == "glm_moe_dsa" else 15
+    assert len(by_position := server.speculation()["accepted_by_position"]) == widest
+    assert by_position[-1] > 0
 
 
 def test_seeded_replies_are_unchanged(copying):
@@ -100,7 +99,7 @@ def test_twins_that_are_chunked_cached_and_retracted_copy_only_their_own_tokens(
 
 def test_wide_rounds_take_nothing_from_the_context(copying):
     server, reference, _ = copying
-    prompt = [*itertools.islice(itertools.cycle(tiny.LIVELY[:1]), 300)]
+    prompt = tiny.LIVELY[:1] * 400
     before, tokens = wide_rounds(server), CONTEXT - len(prompt) - 4
     reply = server.generate(prompt, tokens, ignore_eos=True)
     assert len(reply["output_ids"]) == tokens
@@ -146,3 +145,18 @@ def test_a_fixed_or_capped_width_is_kept(tmp_path, tiny_llama, source, flags, de
         assert {max(map(int, counts["rounds_by_depth"]))} == depths
         assert "on" not in flags or len(counts["rounds_by_depth"]) == 1
         assert counts["by_source"]["copy"]["accepted"] > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["auto", "on"])
+def test_a_model_with_learned_positions_is_served_to_the_end_of_its_context(tmp_path, mode):
+    target = tiny.gpt2(tmp_path)
+    flags = ["--drafter", "copy", "--speculation", mode, OVERLAP]
+    with serve(tmp_path, target, *flags, env=AUDITED) as server:
+        reference = Reference(target)
+        for length in range(20, 36):
+            prompt = tiny.LIVELY[:1] * length
+            reply = server.generate(prompt, None, ignore_eos=True)
+            assert length + len(reply["output_ids"]) >= tiny.LEARNED_POSITIONS - 2
+            reference.assert_greedy(prompt, reply)
+        assert server.speculation()["by_source"]["copy"]["accepted"] > 0

@@ -8,11 +8,11 @@ from support import tiny
 from support.reference import Reference
 from support.servers import serve
 
-FAULTY = {
+INTERPRETED = {
     "PYTHONPATH": str(Path(tiny.__file__).with_name("launches")),
     "TRITON_INTERPRET": "1",
-    "SPOIL_SAMPLER": "1",
 }
+FAULTY = {**INTERPRETED, "SPOIL_SAMPLER": "1"}
 LAUNCHED = "Launched "
 
 
@@ -30,3 +30,22 @@ def test_a_wrong_kernel_falls_back_to_torch(tmp_path, tiny_llama, ranks, drafts)
         output = server.generate(prompt, 16, ignore_eos=True, **sampling)["output_ids"]
         assert output == Reference(target).draws(prompt, output, **sampling)
         assert server.log.count(LAUNCHED) == launches > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("ranks", "drafts"), [(2, True), (1, False)])
+def test_a_wrong_copy_kernel_turns_copying_off_and_nothing_else(
+    tmp_path, tiny_llama, ranks, drafts
+):
+    target, drafter = tiny_llama
+    flags = ["--kernels", "triton", "--tp-size", ranks, "--drafter", drafter if drafts else "copy"]
+    faulty = {**INTERPRETED, "SPOIL_COPIES": "1"}
+    with serve(tmp_path, target, *flags, env=faulty, gpus=0) as server:
+        assert server.log.count("COPY DRAFTS ARE OFF") == ranks
+        assert "TRITON KERNELS ARE OFF" not in server.log
+        started, prompt = len(server.log), tiny.LIVELY * 5
+        Reference(target).assert_greedy(prompt, server.generate(prompt, 16, ignore_eos=True))
+        assert LAUNCHED + "search_suffix_kernel" not in server.log[started:]
+        counts = server.speculation()
+        assert counts["by_source"]["copy"]["proposed"] == 0
+        assert (counts["by_source"]["drafter"]["proposed"] > 0) == drafts

@@ -127,7 +127,7 @@ def test_the_server_drafts_for_the_batches_that_the_plan_says(start, case):
 def test_wide_rounds_have_few_graphs_and_share_the_other_depths_buffers(start, case):
     fit, found, _ = start(case)
     is_narrow = case in FIXED_DEPTH or "--speculation on" in case or "--copy-drafts off" in case
-    assert list(fit.wide_depths) == ([] if is_narrow else [7, 15])
+    assert list(fit.wide_depths) == ([] if is_narrow else [7] if " glm " in case else [7, 15])
     assert found["wide_graphs"] == [
         [depth, min(widest_batch(depth), fit.drafted_batch or WIDE_ROWS), False]
         for depth in fit.wide_depths

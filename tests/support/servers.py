@@ -35,6 +35,9 @@ CUDA_FLAGS = (
 # The tests keep torch to one thread. A server with this takes its share of all cores.
 ALL_CORES = {"OMP_NUM_THREADS": None}
 
+# A server with this checks each lookup of a copy, and verifies as wide as it may.
+AUDITED = {"PYTHONPATH": str(Path(__file__).with_name("lookups"))}
+
 OVERLAP = "--cpu-overlap-schedule"  # A GPU has it anyway.
 # Few graphs start sooner, and leave most batches padded and the largest without one.
 GRAPHS = ("--cuda-graph-bs-decode", 1, 4, 8)

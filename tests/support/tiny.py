@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     DeepseekV3Config,
     GlmMoeDsaConfig,
+    GPT2Config,
     LlamaConfig,
     PreTrainedTokenizerFast,
 )
@@ -27,6 +28,7 @@ VOCABULARY = 320
 HIDDEN = 64
 LIVELY = [70, 71, 72, 73]
 LAYERS = [1, 2, 4]
+LEARNED_POSITIONS = 128
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
@@ -127,6 +129,13 @@ def llama(folder):
     target = _write_target(folder / "llama", config)
     drafter = drafter_config(config.to_dict(), LAYERS, len(LIVELY))
     return target, _write_drafter(folder / "llama-drafter", drafter, Drafter(drafter).state_dict())
+
+
+def gpt2(folder):
+    """A target whose positions index an embedding."""
+    shape = {"n_embd": HIDDEN, "n_layer": 2, "n_head": 4, "n_positions": LEARNED_POSITIONS}
+    config = GPT2Config(vocab_size=VOCABULARY, bos_token_id=None, eos_token_id=0, **shape)
+    return _write_target(folder / "gpt2", config)
 
 
 def deepseek(folder):

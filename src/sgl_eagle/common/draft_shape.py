@@ -1,5 +1,7 @@
 """The shape of a round's draft, which the launch plan and the server work out alike."""
 
+import math
+
 DEFAULT_DEPTH = 3
 # SGLang's name for `--drafter copy`, as a value of --speculative-algorithm.
 COPY_ALGORITHM = "COPY"
@@ -7,6 +9,8 @@ COPY_ALGORITHM = "COPY"
 WIDE_DEPTHS = (7, 15)
 # The most rows in a wide round's batch. This bounds the graphs that wide rounds add.
 WIDE_ROWS = 128
+# The widest round that SGLang has checked DeepGEMM's sparse indexer at, and that SynthID takes.
+LIMITED_WIDTH = 8
 
 
 def draft_shape(depth: int | None, topk: int | None, width: int | None) -> tuple[int, int, int]:
@@ -18,9 +22,10 @@ def draft_shape(depth: int | None, topk: int | None, width: int | None) -> tuple
     return depth, topk, depth * topk + 1 if width is None or topk == 1 else width
 
 
-def wide_depths(deepest: int, max_width: int | None) -> list[int]:
+def wide_depths(deepest: int, max_width: int | None, is_limited: bool = False) -> list[int]:
     """The depths beyond the drafter's that `auto` may verify, within an explicit width."""
-    depths = {depth if max_width is None else min(depth, max_width - 1) for depth in WIDE_DEPTHS}
+    widest = min(max_width or math.inf, LIMITED_WIDTH if is_limited else math.inf)
+    depths = {int(min(depth, widest - 1)) for depth in WIDE_DEPTHS}
     return sorted(depth for depth in depths if depth > deepest)
 
 

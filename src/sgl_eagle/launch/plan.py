@@ -266,7 +266,7 @@ def wanted_wide_depths(options: Options, algorithm: str, model: ModelSpec) -> li
     if model.recurrent or not tunes_depth(options, algorithm, model.architecture):
         return []
     depth, _, _ = draft_shape(options.depth, options.topk, options.width)
-    return wide_depths(depth, options.width)
+    return wide_depths(depth, options.width, model.attention == "sparse")
 
 
 def describe_copies(options: Options, obstacle: str | None, wide: Sequence[int]) -> str:

@@ -41,8 +41,11 @@ SHAPES = {
 }
 # The mode that results, and the depths that get a runtime state.
 MODES = {
-    "--log-level info": ("auto", [0, 1, 2, 3]),
-    "--eagle-speculation auto --speculative-num-steps 4": ("auto", [0, 1, 2, 3, 4]),
+    "--log-level info": ("auto", [0, 1, 2, 3, 7, 15]),
+    "--eagle-copy-drafts off": ("auto", [0, 1, 2, 3]),
+    "--speculative-num-steps 3 --speculative-num-draft-tokens 10": ("auto", [0, 1, 2, 3, 7, 9]),
+    "--speculative-num-draft-tokens 4": ("auto", [0, 1, 2, 3]),
+    "--eagle-speculation auto --speculative-num-steps 4": ("auto", [0, 1, 2, 3, 4, 7, 15]),
     "--eagle-speculation on": ("on", None),
     f"--eagle-speculation on {THRESHOLD} 8": ("on", [0, 3]),
     "--speculative-algorithm EAGLE": ("on", None),  # Not known to switch, unlike an MTP head.
@@ -71,6 +74,9 @@ REFUSALS = {
     "--eagle-speculation auto --speculative-eagle-topk 2": "auto would have no effect with draft",
     "--eagle-speculation auto --tp-size 2 --attn-dp-size 2": "attention DP",
     "--eagle-speculation auto --enable-lora": "LoRA",
+    "--eagle-copy-drafts on --speculative-eagle-topk 2": "cannot run with draft trees",
+    "--eagle-copy-drafts on --eagle-worker stock": "cannot run with --worker stock",
+    "--speculative-algorithm COPY": "--drafter copy cannot run with a draft model",
     "--eagle-memory-budget 0": "cannot be 0",
     "--eagle-memory-budget nan": "cannot be nan",
     "--eagle-memory-budget 1e-6": "Drafting for one request takes",
@@ -117,6 +123,8 @@ def test_the_depth_tunes_itself_wherever_it_can(sglang, case):
     resolved, (mode, depths) = sglang[1][case], MODES[case]
     assert resolved["eagle_speculation"] == mode
     assert resolved["speculative_adaptive"] == (depths is not None)
+    cannot_copy = any(word in case for word in ("topk", "stock", "copy-drafts off"))
+    assert resolved["eagle_copy_drafts"] == ("off" if cannot_copy else "on")
     if depths:
         table = json.loads(resolved["speculative_adaptive_config"])
         assert table == {"1": {"candidate_steps": depths}}

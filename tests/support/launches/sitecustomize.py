@@ -1,12 +1,17 @@
 """With this folder on its PYTHONPATH, a server logs each kernel that Triton's interpreter runs.
 
-With SPOIL_SAMPLER set, the Triton sampler is also wrong on the last rank. With SPOIL_ATTENTION,
-`verify_attention` is wrong on every rank.
+With SPOIL_SAMPLER set, the Triton sampler is also wrong on the last rank. With SPOIL_COPIES, so
+is the copy kernel. With SPOIL_ATTENTION, `verify_attention` is wrong on every rank.
 """
 
 import os
 import runpy
 from pathlib import Path
+
+_SPOILED_ON_LAST_RANK = {
+    "SPOIL_SAMPLER": ("settle_kernel", "tokens_ptr"),
+    "SPOIL_COPIES": ("fill_drafts_kernel", "drafts_ptr"),
+}
 
 
 def _watch(interpreter):
@@ -18,9 +23,10 @@ def _watch(interpreter):
 
         run(kernel, *arguments, **options)
         print(f"Launched {kernel.__name__}\n", end="", flush=True)  # Ranks share the log.
-        spoils = "SPOIL_SAMPLER" in os.environ and ranks.get_rank() == ranks.get_world_size() - 1
-        if spoils and kernel.__name__ == "settle_kernel":
-            arguments[kernel.arg_names.index("tokens_ptr")].bitwise_xor_(1)
+        for variable, (name, output) in _SPOILED_ON_LAST_RANK.items():
+            spoils = variable in os.environ and kernel.__name__ == name
+            if spoils and ranks.get_rank() == ranks.get_world_size() - 1:
+                arguments[kernel.arg_names.index(output)].bitwise_xor_(1)
         if "SPOIL_ATTENTION" in os.environ and kernel.__name__ == "merge_splits_kernel":
             arguments[kernel.arg_names.index("out_ptr")].neg_()
 

@@ -27,9 +27,9 @@ def _install(module):
             requests[id(pending)] = [(each, each.retraction_count) for each in batch.reqs]
         return pending
 
-    def audited(worker, round_, pending, result):
-        on_verified(worker, round_, pending, result)
-        if pending is None:
+    def audited(worker, round_, result):
+        on_verified(worker, round_, result)
+        if (pending := result.pending_lookup) is None:
             return
         for (request, retractions), found in zip(
             requests.pop(id(pending)), result.lookups, strict=True

@@ -1,5 +1,6 @@
 """Each round's shape for a server that switches depth: the policy, its clock and the ranks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ class RoundPlanner:
         """Call while the worker is at its deepest ordinary depth. `copies` may be None."""
         self._deepest, self._auto, self._wide = worker.speculative_num_steps, auto, wide
         self._context = worker.target_worker.model_config.context_len
+        # With no drafter SGLang reserves no context, and overlap runs a round past a request's end.
+        self._undrafted_end = -math.inf if worker.has_drafter else 2 * (self._deepest + 1)
         self._copies = copies if auto else None
         self.arms = policy_arms(self._deepest, wide, worker.has_drafter)
         self._schedule = Schedule(self.arms, self._decide, threshold)
@@ -41,6 +44,8 @@ class RoundPlanner:
         if self._policy is not None:
             self._bursts.record({request.rid: _tokens_left(request) for request in requests})
         lengths = [request.seqlen for request in requests]
+        if self._context - max(lengths) <= self._undrafted_end:
+            return Round(0)
         copying = copy_level(self._copies.table.runs(requests)) if self._copies else 0
         self._requests, self._wide_limit = requests, self._widest(lengths) if copying else 0
         return self._schedule.next_round(lengths, copying, self._wide_limit)
@@ -48,7 +53,7 @@ class RoundPlanner:
     def _widest(self, lengths: Sequence[int]) -> int:
         """The deepest wide round that has graphs for this batch, and stays within the context.
 
-        SGLang reserves only an ordinary round's tokens there, and `lengths` may be a round behind.
+        SGLang reserves at most an ordinary round there, and `lengths` may be a round behind.
         """
         room = self._context - max(lengths) - max(self._wide, default=0) - 1
         fits = (depth for depth in self._wide if len(lengths) <= widest_batch(depth))

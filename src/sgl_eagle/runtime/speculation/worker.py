@@ -109,14 +109,14 @@ class EagleWorker(EAGLEWorkerV2):
         known = repeat(None) if lengths is None else lengths.tolist()
         for request, length in zip(requests, known, strict=False):
             request.known_seq_len = length
-        result.on_verified = partial(self._on_verified, round_, lookup)
+        result.on_verified, result.pending_lookup = partial(self._on_verified, round_), lookup
         if self._planner is not None:
             self._planner.record_pass(round_)
         return result
 
-    def _on_verified(self, round_: Round | None, lookup: Any, result: Any) -> None:
+    def _on_verified(self, round_: Round | None, result: Any) -> None:
         """The scheduler calls this once a round's tokens are on the host."""
-        if lookup is not None:
+        if lookup := result.pending_lookup:
             result.lookups = self._copies.record(lookup, result.output_ids)
             result.drafter_steps = lookup.shape.steps
         if self._planner is not None and round_ is not None:

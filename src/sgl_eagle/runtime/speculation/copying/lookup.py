@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from sglang.srt.distributed.parallel_state import graph_capture
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
+from sglang.srt.utils.foundry_adapter import get_foundry_adapter
 from torch import Tensor
 
 from sgl_eagle.kernels.copy_drafts import COPY
@@ -20,7 +21,7 @@ from sgl_eagle.runtime.speculation.kernels import copy_kernel
 
 
 class LookupRunner:
-    """SGLang's graph backends read `model_runner` and `device_module` from their runner."""
+    """SGLang's graph backends read `model_runner`, `device_module` and the output's rows."""
 
     def __init__(self, model_runner: Any, table: Tensor, max_steps: int, max_depth: int) -> None:
         self.model_runner = model_runner
@@ -36,8 +37,15 @@ class LookupRunner:
         self._drafts = table.new_zeros((size, max_depth), dtype=torch.int64)
         self._report = table.new_zeros((size, COPY + max_depth + 1))
         self._backend: Any = None
-        if not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED):
+        has_graphs = not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
+        # Foundry saves and restores graphs, and knows only SGLang's runners.
+        if has_graphs and not get_foundry_adapter().enabled:
             self._capture()
+
+    def cuda_graph_output_rows(self, _output: None) -> None:
+        """The kernel writes into this runner's buffers, so its graphs have no output."""
+
+    cuda_graph_output_capacity_rows = cuda_graph_output_rows
 
     def _padded(self, requests: int) -> int:
         return min(1 << (requests - 1).bit_length(), len(self._table))

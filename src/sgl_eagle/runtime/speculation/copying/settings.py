@@ -62,8 +62,11 @@ def resolve_copy_drafts(server_args: Any) -> None:
 def resolve_wide_depths(server_args: Any, max_width: int | None) -> None:
     """For a server under `auto`. Recurrent layers keep a state for each row of the widest round."""
     from sglang.srt.configs.hybrid_arch import mambaish_config
+    from sglang.srt.configs.model_config import is_deepseek_dsa
 
-    given = resolving_view(server_args)
-    if given.eagle_copy_drafts == "on" and mambaish_config(model_config_of(server_args)) is None:
-        depths = wide_depths(given.speculative_num_steps, max_width)
+    given, model = resolving_view(server_args), model_config_of(server_args)
+    if given.eagle_copy_drafts == "on" and mambaish_config(model) is None:
+        synthid = given.enable_watermark and given.watermark_algorithm == "synthid"
+        is_limited = synthid or is_deepseek_dsa(model.hf_config)
+        depths = wide_depths(given.speculative_num_steps, max_width, is_limited)
         declare_resolution(server_args, __name__, eagle_wide_depths=depths)

@@ -1,6 +1,6 @@
 """Copies as a source of drafts: the lookup before a verify, and what is learned after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,16 @@ from sgl_eagle.runtime.speculation.policy.copies import CopyEstimator, CopyForec
 from sgl_eagle.runtime.speculation.policy.depths import RoundShape
 
 
-@dataclass(frozen=True)
+@dataclass
 class PendingLookup:
-    """`report` is on the host, and complete once the round's result is."""
+    """SGLang brings `report` to the host with the round's result."""
 
     shape: RoundShape
     rows: list[TableRow]
     report: Tensor
+
+    def map_device_tensors(self, to_host: Callable[[Tensor], Tensor]) -> None:
+        self.report = to_host(self.report)
 
 
 class CopySource:
@@ -37,7 +40,7 @@ class CopySource:
         """The round's drafts. Each of `chains` is a request's newest token and its drafter's."""
         rows, min_match = self.table.rows_for(batch.reqs), self._estimator.min_match(shape)
         drafts, report = self._lookup(batch, [row.index for row in rows], chains, min_match)
-        self._in_flight = PendingLookup(shape, rows, report.to("cpu", non_blocking=True, copy=True))
+        self._in_flight = PendingLookup(shape, rows, report.clone())
         return drafts[:, : shape.depth], self._in_flight
 
     def record(self, pending: PendingLookup, outputs: Sequence[Sequence[int]]) -> list[Lookup]:
