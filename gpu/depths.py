@@ -84,7 +84,8 @@ def measure(name: str, small: bool, folder: Path) -> list[str]:
     flags += [f"--max-running-requests={USERS[-1]}", "--max-total-tokens=65536"]
     depth = name.removeprefix("depth-")
     if name != "plain":
-        flags += ["--drafter", drafter, "--speculation=on"]
+        # Dummy weights repeat themselves, and accepted copies would leave few rounds to time.
+        flags += ["--drafter", drafter, "--speculation=on", "--copy-drafts=off"]
         held_off = ["--speculative-num-steps=1", "--speculative-disable-batch-threshold=0"]
         flags += held_off if depth == "0" else [f"--speculative-num-steps={depth}"]
     report(model="small" if small else "Llama-3-8B's shape", prompt_tokens=context)

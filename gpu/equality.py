@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM
 from gpu.server import NO_PREFILL_GRAPHS, ON_GPU, BundleServer, finish, path_faults, report, serving
 from support import tiny
 
-CASES = {
+CASES: dict[str, tuple[Callable[[Path], tuple[Path, Any]], list[str]]] = {
     "llama": (tiny.llama, [NO_PREFILL_GRAPHS]),
     "mla": (tiny.deepseek, [NO_PREFILL_GRAPHS]),
+    "copy": (lambda folder: (tiny.llama(folder)[0], "copy"), [NO_PREFILL_GRAPHS]),
     "llama-prefill-graphs": (tiny.llama, ["--cuda-graph-max-bs-prefill=64"]),
 }
 THRESHOLD = 4
@@ -101,6 +102,8 @@ def compare(case: str, folder: Path) -> list[str]:
             report(**{kind: f"{len(replies) - len(found)} of {len(replies)} replies are equal"})
             faults += [*found, *drafting_faults(kind, before, on.state()["speculation"])]
         report(on=on.state())
+        if not on.state()["speculation"]["by_source"]["copy"]["accepted"]:
+            faults.append("no copy draft was accepted")
         if ON_GPU and case == "mla" and not uses_verify_attention(on.log):
             faults.append("the verify ran SGLang's attention kernel, not verify_attention")
         for server in (off, on):

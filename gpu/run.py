@@ -61,7 +61,7 @@ def stages(command: str, small: bool) -> list[list[Step]]:
         limits = {"plain": 240, "depth-0": 180, "depth-3": 180, "depth-1": 150, "depth-2": 150}
         return [[Step(name, seconds, (*module, name))] for name, seconds in limits.items()]
     tests = ("-m", "pytest", "tests/kernels", "-v", "-m", "not full", "-p", "no:cacheprovider")
-    cases = ("llama", "mla", "llama-prefill-graphs")
+    cases = ("llama", "mla", "copy", "llama-prefill-graphs")
     return [
         [
             Step("kernel-tests", 400, tests, reports=False),

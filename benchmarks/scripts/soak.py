@@ -3,9 +3,9 @@
     python benchmarks/scripts/soak.py [--requests N] [MODEL] [any flag of serve]
 
 Requests come in waves that cross the threshold both ways, into a KV pool too small for them, with
-chunked prefill and pages of 4. Half the prompts repeat themselves, so their replies are copied. Each
-is sent to a plain server too. Exits 1 if an answer differs, a request is lost or KV slots are still
-held at the end.
+chunked prefill and pages of 4. Half the prompts repeat themselves, so their replies are copied.
+Each is sent to a plain server too. Exits 1 if an answer differs, a request is lost or KV slots are
+still held at the end.
 """
 
 import argparse

@@ -49,7 +49,7 @@ def steps_and_reply(server, plain, ids, **sampling):
     ours, theirs = ours["meta_info"], theirs["meta_info"]
     assert ours["finish_reason"] == theirs["finish_reason"]
     logprobs = [
-        [e[0] for e in (*each["output_token_logprobs"], *sum(each["output_top_logprobs"], []))]
+        [e[0] for e in itertools.chain(each["output_token_logprobs"], *each["output_top_logprobs"])]
         for each in (ours, theirs)
     ]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=2e-3)
