@@ -41,6 +41,7 @@ def corpus(tmp_path, tiny_llama):
         (["--chat-template-kwargs", "[1]"], 2, "expected a JSON object"),
         (["--retries=-1"], 2, "--retries must be at least 0"),
         (["--prompts", "absent.txt"], 1, "cannot read absent.txt"),
+        (["--prompt-column", "text"], 2, "a column of --prompts FILE"),
     ],
 )
 def test_generate_names_the_fault_and_writes_nothing(drafter, tmp_path, flags, status, message):

@@ -1,17 +1,21 @@
 """generate and extract with servers of their own, on a real model and across ranks."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from sgl_eagle.common.models import Model
 from sgl_eagle.datagen.corpus import CorpusWriter, Sample, read_samples
 from sgl_eagle.datagen.states import read_entries, read_manifest
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from support import tiny
+from support.gateway import gateway
+from support.prompt_files import TOOL, TOOL_TEMPLATE, assistant, call, result, save, user
 from support.reference import Reference
-from support.servers import sgl_eagle
+from support.servers import serve, sgl_eagle
 
 pytestmark = pytest.mark.full
 
@@ -59,3 +63,28 @@ def test_kimis_architecture_on_two_ranks_resumes_and_fits_the_context(tmp_path):
     assert (totals["samples"], totals["shortened"], totals["skipped"]) == (5, 1, 1)
     samples = {s.id: s.token_ids[:194] for s in read_samples(corpus) if s.id < 6}
     assert_equal_transformers(states, Reference(target), samples)
+
+
+def test_tools_are_in_the_stored_prompt_with_or_without_the_servers_ids(tmp_path, tiny_llama):
+    target = shutil.copytree(tiny_llama[0], tmp_path / "target")
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    tokenizer.chat_template = TOOL_TEMPLATE
+    tokenizer.save_pretrained(target)
+    messages = [user("When?"), assistant(None, tool_calls=[call("c")]), result("c", "09:30")]
+    prompts = save(tmp_path / "p.parquet", [{"chat": messages, "tools": [TOOL]}])
+    flags = ["--prompts", prompts, "--prompt-column=chat", "--allow-missing-reasoning"]
+
+    def hide_ids(_, reply):
+        reply["choices"][0] = {"message": assistant("Early."), "finish_reason": "stop"}
+        reply["usage"]["completion_tokens"] = len("Early.")
+
+    with serve(tmp_path, target) as server, gateway(server.url, edit=hide_ids) as proxy:
+        for rebuilt, url in enumerate([server.url, proxy]):
+            out = tmp_path / f"corpus-{rebuilt}"
+            totals = drafter("generate", "--url", url, "--out", out, "--max-tokens=8", *flags)
+            (sample,) = read_samples(out)
+            assert totals["rebuilt"] == rebuilt
+            assert tokenizer.decode(sample.prompt_ids) == (
+                "tool clock<|end|><|user|>When?<|end|><|assistant|>clock in UTC<|end|>"
+                "<|tool|>09:30<|end|><|assistant|>"
+            )

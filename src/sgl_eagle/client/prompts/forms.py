@@ -202,6 +202,8 @@ def _is_prefilled(record: Any, request: dict[str, Any], last: dict[str, Any]) ->
 
 def read_record(record: Any, column: str | None, whole: bool, left_out: set[str]) -> Conversation:
     """The `whole` conversation, or its prompt. Raises ValueError if it cannot be sent as logged."""
+    if isinstance(record, str) and record.strip() and not column:
+        return Conversation([{"role": "user", "content": checked_text(record)}])
     request, field = _request(record, column)
     left_out.update(f'the field "{name}"' for name in _UNSENT_FIELDS if name in request)
     found = _turns(request, field, left_out)

@@ -94,7 +94,7 @@ def parquet_records(path: Path, wanted: Collection[str]) -> Iterator[FileRecord]
                 for row in batch.rename_columns(names).to_pylist(maps_as_pydicts="strict"):
                     number += 1
                     files.check_record_length(len(repr(row)), f"row {number}")
-                    yield FileRecord(number, _without_nulls(row))
+                    yield FileRecord(number, {k: _without_nulls(v) for k, v in row.items()})
         except (pyarrow.ArrowException, ValueError, KeyError) as error:
             raise BrokenFileError(
                 f"as Parquet: {str(error).rstrip('.')}. Export it again"
