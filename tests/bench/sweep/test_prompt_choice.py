@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import tracemalloc
 
 import pytest
 
+from sgl_eagle.bench.sweep import workload
+from sgl_eagle.bench.sweep.replay import choose_conversations
 from sgl_eagle.bench.sweep.results import Point, begin_or_resume, load
 from sgl_eagle.bench.sweep.workload import Workload, choose_prompts
 from sgl_eagle.common.errors import SglEagleError, UsageError
@@ -13,13 +16,12 @@ from support.prompt_files import RELEASED, SAMPLES, TOOL, save, user
 
 def test_requests_carry_their_tools_and_context_goes_to_the_user(sweep_of):
     logged = json.loads((SAMPLES / "tool-last.jsonl").read_text())
-    workload = Workload(
-        sweep_of(["on"]).settings, choose_prompts(SAMPLES / "tool-last.jsonl", 0)[0]
-    )
-    (padded,) = workload.requests(Point(0, 10, 1), 0, 4)
+    prompts, _ = choose_prompts(SAMPLES / "tool-last.jsonl", 0)
+    requests = Workload(sweep_of(["on"]).settings, prompts).requests
+    (padded,) = requests(Point(0, 10, 1), 0, 4)
     assert padded["messages"][0]["content"].endswith("notes aside.\n\nWhat time is it?")
     assert padded["messages"][1:] == logged["messages"][1:]
-    (plain,) = workload.requests(Point(0, 0, 1), 0, 4)
+    (plain,) = requests(Point(0, 0, 1), 0, 4)
     assert {name: plain[name] for name in logged} == logged
 
 
@@ -30,6 +32,25 @@ def test_the_digest_covers_tools_and_the_column(tmp_path):
     assert len({chosen.digest for _, chosen in choices}) == 3
     with pytest.raises(UsageError, match="--prompts FILE"):
         choose_prompts(None, 0, "text")
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda path: choose_prompts(path, 0, "text"),
+        lambda path: choose_conversations(path, 0, 10, None, "text"),
+    ],
+    ids=["prompts", "replay"],
+)
+def test_only_the_sample_of_a_file_is_held_in_memory(tmp_path, monkeypatch, choose):
+    monkeypatch.setattr(workload, "MAX_PROMPTS", 10)
+    path = save(tmp_path / "p.jsonl", [{"text": "x" * 10_000}] * 500)
+    tracemalloc.start()
+    try:
+        assert choose(path)[1].count == 10
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000  # of 5 MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_builtin_prompts_keep_their_released_digest(version_1):

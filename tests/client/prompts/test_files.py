@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 import tracemalloc
 
 import pytest
@@ -107,7 +108,9 @@ def test_a_bad_line_is_skipped_and_named(tmp_path, capsys, line, cause):
 
 def test_half_of_a_file_may_be_unusable_and_no_more(tmp_path, capsys):
     assert len(bodies(SAMPLES / "stray-record.jsonl")) == 2
-    assert "skipped 2 of 4 records:\n  line 2: " in capsys.readouterr().err
+    warning = capsys.readouterr().err
+    assert "skipped 2 of 4 records" in warning
+    assert re.findall(r"line (\d): ", warning) == ["2", "3"]
     with pytest.raises(SglEagleError, match="3 of 5 records are unusable, and at most half may be"):
         read(tmp_path, (SAMPLES / "stray-record.jsonl").read_text() + "5")
 

@@ -45,6 +45,7 @@ def test_a_bad_row_is_named_by_its_first_line(tmp_path, capsys):
         ("p.csv", "Why?\nHow?\n", "found only 'Why\\?'. Name its column"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns are named prompt"),
         ("p.csv", "id,prompt\n", "holds no prompts"),
+        ("p.csv", "\n", "holds no prompts"),
         ("p.parquet", TABLE, "as Parquet: .* Export it again"),
     ],
 )

@@ -72,6 +72,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """A user's file in UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
         with open_bytes(path) as file:
+            # A run that was begun on a UTF-16 or UTF-32 file must still resume.
             encoding = json.detect_encoding(file.peek(4)[:4])
             yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
     except UnicodeError as error:

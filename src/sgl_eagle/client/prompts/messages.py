@@ -26,7 +26,7 @@ _CALL = re.compile(
 
 def _speaker(turn: dict[str, Any]) -> str:
     """A turn's role as its form spells it, or the type of a Responses item that has none."""
-    return str(turn.get("role") or turn.get("from") or turn.get("type")).lower()
+    return str(turn.get("role") or turn.get("from") or turn.get("type")).strip().lower()
 
 
 def role_of(turn: dict[str, Any]) -> str | None:

@@ -17,18 +17,7 @@ PLACES_NAMED = 10
 CAUSES_NAMED = 10
 # A file of the wrong kind is refused after this many records, and not read to its end.
 UNUSABLE_AT_START = 1000
-_OTHER_SUFFIXES = (
-    ".xlsx",
-    ".xls",
-    ".arrow",
-    ".zip",
-    ".tar",
-    ".zst",
-    ".bz2",
-    ".xz",
-    ".yaml",
-    ".yml",
-)
+_UNSUPPORTED = (".xlsx", ".xls", ".arrow", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml")
 _HEAD_CHARACTERS = 1 << 16
 
 
@@ -79,7 +68,7 @@ def _holds_records(head: str, wanted: tuple[str, ...]) -> bool:
 
 def _records(path: Path, column: str | None) -> Iterator[FileRecord]:
     suffix, wanted = format_suffix(path), (column,) if column else PROMPT_FIELDS
-    if suffix in _OTHER_SUFFIXES:
+    if suffix in _UNSUPPORTED:
         raise SglEagleError(
             f"{path} is a {suffix} file. Save the prompts as text, JSON, JSON Lines, CSV, TSV or "
             "Parquet, plain or in gzip."

@@ -39,7 +39,8 @@ def _find_header(
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if not set(names := _names(cells, wanted)).isdisjoint(wanted):
                 return number, delimiter, names
-    raise BrokenFileError(f"header: {no_such_field(wanted, [first])}")
+    cause = no_such_field(wanted, [first]) if first else "there is none, so it holds no prompts"
+    raise BrokenFileError(f"header: {cause}")
 
 
 def csv_records(file: TextIO, suffix: str, wanted: Collection[str]) -> Iterator[FileRecord]:
