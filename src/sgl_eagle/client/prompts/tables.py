@@ -39,7 +39,8 @@ def _find_header(
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if not set(names := _names(cells, wanted)).isdisjoint(wanted):
                 return number, delimiter, names
-    raise BrokenFileError(f"header: {no_such_field(wanted, [first])}")
+    cause = no_such_field(wanted, [first]) if first else "there is none, so it holds no prompts"
+    raise BrokenFileError(f"header: {cause}")
 
 
 def csv_records(file: TextIO, suffix: str, wanted: Collection[str]) -> Iterator[FileRecord]:
@@ -94,7 +95,7 @@ def parquet_records(path: Path, wanted: Collection[str]) -> Iterator[FileRecord]
                 for row in batch.rename_columns(names).to_pylist(maps_as_pydicts="strict"):
                     number += 1
                     files.check_record_length(len(repr(row)), f"row {number}")
-                    yield FileRecord(number, _without_nulls(row))
+                    yield FileRecord(number, {k: _without_nulls(v) for k, v in row.items()})
         except (pyarrow.ArrowException, ValueError, KeyError) as error:
             raise BrokenFileError(
                 f"as Parquet: {str(error).rstrip('.')}. Export it again"
