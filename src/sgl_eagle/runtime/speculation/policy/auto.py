@@ -21,6 +21,8 @@ from sgl_eagle.runtime.speculation.policy.depths import Decision, Load, RoundSha
 HOLD_ROUNDS = 8
 # A trial takes the median of three rounds, which drops the first round's one-off costs.
 TRIAL_ROUNDS = 3
+# Where rows are dear, one wide round can take as long as 16 plain ones, and one is enough to tell.
+WIDE_TRIAL_ROUNDS = 1
 # A new bucket's depth is a guess from other buckets, so it is kept just long enough to be timed.
 FIRST_ROUNDS = TRIAL_ROUNDS
 # The exploration budget is the time that a bucket's trials may lose, in rounds at its best depth.
@@ -109,10 +111,11 @@ class AutoPolicy:
             # A wide round is only as good as this moment's copies.
             rounds = 1 if self._is_wide[arm] else FIRST_ROUNDS if is_new else HOLD_ROUNDS
             return Decision(arm, rounds)
-        duration = TRIAL_ROUNDS * math.exp(cost[arm] - cost[best])
+        rounds = WIDE_TRIAL_ROUNDS if self._is_wide[arm] else TRIAL_ROUNDS
+        duration = rounds * math.exp(cost[arm] - cost[best])
         regret = duration * (1 - math.exp(speed[arm] - speed[best]))
         self._budget[load] -= max(regret, MIN_TRIAL_REGRET)
-        return Decision(arm, TRIAL_ROUNDS, is_trial=True)
+        return Decision(arm, rounds, is_trial=True)
 
     def _advance_time(self) -> None:
         """Refill the budget and age the estimates, for the rounds since the last decision."""
