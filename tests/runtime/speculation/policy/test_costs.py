@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from sgl_eagle.runtime.speculation.policy.costs import CostEstimator
-from sgl_eagle.runtime.speculation.policy.depths import Load
+from sgl_eagle.runtime.speculation.policy.depths import Load, policy_arms
 
 ONE = Load(0, 0)
 
 
 def known(*loads):
-    costs = CostEstimator(3)
+    costs = CostEstimator(policy_arms(3))
     for load in loads:
         costs.add(load)
     return costs
@@ -55,7 +55,7 @@ def test_a_draft_that_measures_as_free_still_costs_something():
 def test_whatever_the_clock_says_the_estimates_stay_finite(seed):
     rng = random.Random(seed)
     loads = rng.sample([Load(batch, context) for batch in range(16) for context in range(6)], 30)
-    costs = CostEstimator(3)
+    costs = CostEstimator(policy_arms(3))
     for count, new in enumerate(loads, 1):
         costs.add(new)
         for _ in range(20):
