@@ -37,15 +37,16 @@ def python_source() -> list[tuple[Tensor, ...]]:
     """Windows of the standard library, as the default model tokenizes it."""
     tokenizer: Any = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    tokens = torch.tensor(tokenizer.encode("".join(file.read_text() for file in files)))
+    text = "".join(file.read_text() for file in files)
+    tokens = torch.tensor(tokenizer.encode(text, verbose=False))
     windows = tokens.unfold(0, EXAMPLE_TOKENS + 1, (len(tokens) - EXAMPLE_TOKENS) // WINDOWS)
     return [ending_with_root(window) for window in windows[:WINDOWS]]
 
 
 def broken_runs() -> Tensor:
     """Nearly every position matches the suffix, each for another length, and none in full."""
-    tokens = (torch.arange(EXAMPLE_TOKENS + 1) % MAX_MATCH == MAX_MATCH - 1).int()
-    tokens[-MAX_MATCH:] = 0
+    tokens = (torch.arange(EXAMPLE_TOKENS + 1) % MAX_MATCH == 0).int()
+    tokens[-1] = 0
     return tokens
 
 
