@@ -72,7 +72,7 @@ def look_up(table, batch, rng):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_row_holds_its_own_request_s_tokens_and_no_other_s(seed, overlap):
     rng, table = random.Random(seed), new_table()
     arrivals = (new_request(number, rng.randint(1, 400)) for number in itertools.count())

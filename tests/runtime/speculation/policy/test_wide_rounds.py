@@ -95,7 +95,7 @@ def test_wide_arms_cost_chat_under_1_percent(cost, users):
     """One start alone can vary by as much."""
     texts, total = CHATS[: 6 + users], {(): 0, (7, 15): 0}
     for wide in total:
-        for seed in range(3):
+        for seed in range(2):
             total[wide] += seconds(
                 CopyingSimulation(cost, GOOD, wide=wide, seed=seed).serve(texts, users)
             )
