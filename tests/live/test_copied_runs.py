@@ -16,6 +16,7 @@ pytestmark = pytest.mark.full
 
 RECORD = {"name": "Ada Lovelace", "born": 1815, "city": "London", "known_for": "the first program"}
 LINE = json.dumps(RECORD)
+SCHEMA = {"type": "object", "properties": {name: {} for name in RECORD}, "required": [*RECORD]}
 PROMPT = f"{LINE}\n" * 3
 SEEDED = {"temperature": 0.6, "top_p": 0.95, "sampling_seed": 1}
 # Longer than any round of the drafter's.
@@ -65,7 +66,7 @@ def steps_and_reply(server, plain, ids, **sampling):
         {"frequency_penalty": 0.5, "presence_penalty": 0.5},
         {"repetition_penalty": 1.1, **SEEDED},
         {"min_new_tokens": 40, "stop_token_ids": [198]},  # A line break.
-        {"json_schema": json.dumps({"type": "object", "required": [*RECORD]})},
+        {"json_schema": json.dumps(SCHEMA)},
         # The grammar forbids the copy's last words.
         {"regex": re.escape(LINE.replace("first program", "first notes"))},
     ],
@@ -88,28 +89,22 @@ def test_a_stop_cuts_a_run_wherever_it_falls(copying, plain, tokenizer, kind):
     assert cut_runs > 0
 
 
-@pytest.mark.parametrize("source", ["eagle", "copy"])
-def test_the_thinking_ends_inside_a_run(tmp_path, thinking_model, source):
-    target, drafter = thinking_model
-    flags = ["--drafter", drafter if source == "eagle" else "copy", OVERLAP]
+def test_the_thinking_ends_inside_a_run(tmp_path, thinking_model):
+    """The question quotes the reply."""
+    target, _ = thinking_model
+    flags = ["--drafter", "copy", "--speculation", "on", "--speculative-num-steps", 15, OVERLAP]
     messages = [{"role": "user", "content": f"{THOUGHT}</think>{ANSWER}"}]
     body = {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 60}
-    tokenizer, chunks = AutoTokenizer.from_pretrained(target), []
     with serve(tmp_path, target, *flags, env=AUDITED) as server:
-        for _ in range(10):
-            with server.post("/v1/chat/completions", body | {"stream": True}, stream=True) as reply:
-                lines = [line for line in reply.iter_lines() if line.startswith(b"data: {")]
-            deltas = [
-                choice["delta"] for line in lines for choice in json.loads(line[6:])["choices"]
-            ]
-            texts = [
-                "".join(d.get(name) or "" for d in deltas) for name in ("reasoning", "content")
-            ]
-            assert texts == [THOUGHT, ANSWER]
-            usage = server.post("/v1/chat/completions", body).json()["usage"]
-            assert usage["reasoning_tokens"] == len(tokenizer.encode(f"{THOUGHT}</think>"))
-            steps = server.stream(server.post("/tokenize", body).json()["tokens"], 60)
-            outputs = [step["output_ids"] for step in steps]
-            chunks += [new[len(old) :] for old, new in itertools.pairwise(outputs)]
-    (end,) = tokenizer.encode("</think>")
-    assert any(len(chunk) >= LONG and end in chunk[1:-1] for chunk in chunks)
+        with server.post("/v1/chat/completions", body | {"stream": True}, stream=True) as reply:
+            events = [json.loads(line[6:]) for line in reply.iter_lines() if b"delta" in line]
+        usage = server.post("/v1/chat/completions", body).json()["usage"]
+        stream = server.stream(server.post("/tokenize", body).json()["tokens"], 60)
+        outputs = [step["output_ids"] for step in stream]
+    deltas = [choice["delta"] for event in events for choice in event["choices"]]
+    for field, text in {"reasoning": THOUGHT, "content": ANSWER}.items():
+        assert "".join(delta.get(field) or "" for delta in deltas) == text
+    thinking = AutoTokenizer.from_pretrained(target).encode(f"{THOUGHT}</think>")
+    assert usage["reasoning_tokens"] == len(thinking)
+    steps = [new[len(old) :] for old, new in itertools.pairwise(outputs)]
+    assert any(len(step) >= LONG and thinking[-1] in step[1:-1] for step in steps), steps

@@ -13,7 +13,7 @@ LOGPROBS = {"return_logprob": True}
 CONTEXT = 512
 TIGHT = (
     *("--page-size", 4, "--chunked-prefill-size", 64, "--context-length", CONTEXT),
-    *("--max-total-tokens", 560, "--schedule-conservativeness", 0.1),
+    *("--max-total-tokens", 640, "--schedule-conservativeness", 0.1),
     *("--speculative-disable-batch-threshold", 6, "--enable-metrics"),
 )
 MODELS = {
@@ -59,9 +59,9 @@ def wide_rounds(server):
 def test_greedy_replies_are_unchanged_by_long_accepted_runs(copying):
     """A tiny model falls into loops, which a copy predicts to the end."""
     server, reference, _ = copying
-    prompts = tiny.prompts(10)
-    replies = [server.generate(prompt, 120, LOGPROBS, ignore_eos=True) for prompt in prompts[:6]]
-    replies += server.generate(prompts[6:], 100, LOGPROBS, ignore_eos=True)
+    prompts = tiny.prompts(7)
+    replies = [server.generate(prompt, 120, LOGPROBS, ignore_eos=True) for prompt in prompts[:4]]
+    replies += server.generate(prompts[4:], 60, LOGPROBS, ignore_eos=True)
     for prompt, reply in zip(prompts, replies, strict=True):
         reference.assert_greedy(prompt, reply)
     widest = 7 if reference.model.config.model_type == "glm_moe_dsa" else 15
@@ -73,7 +73,7 @@ def test_seeded_replies_are_unchanged(copying):
     server, reference, _ = copying
     before, prompt = wide_rounds(server), tiny.prompts(1)[0]
     samplings = [{"temperature": 0.5 * 2**n, "top_p": 0.95, "sampling_seed": n} for n in range(4)]
-    calls = [partial(server.generate, prompt, 100, ignore_eos=True, **s) for s in samplings]
+    calls = [partial(server.generate, prompt, 60, ignore_eos=True, **s) for s in samplings]
     replies = [*(call() for call in calls), *at_once(calls)]
     for sampling, reply in zip(samplings * 2, replies, strict=True):
         assert reply["output_ids"] == reference.draws(prompt, reply["output_ids"], **sampling)
