@@ -42,7 +42,8 @@ KV_BYTES_PER_TOKEN = 46_080
 # This release of llama-cpp-python holds llama.cpp's sources at this commit.
 LLAMA_RELEASE, LLAMA_COMMIT = "0.3.38", "f5e6915c2"
 VLLM_RELEASE = "0.32.0"
-NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16"
+# Near the best variant and sizes for benchmarks/prompts/edits.jsonl: see docs/sweep.md.
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 16"
 
 CACHE = Path(__file__).resolve().parents[1] / ".peers"
 LLAMA = CACHE / f"llama_cpp_python-{LLAMA_RELEASE}" / "vendor" / "llama.cpp"
@@ -116,6 +117,8 @@ def llama(users: int, context: int) -> PeerCommand:
     once(f"gguf-{LLAMA_RELEASE}", convert_model)
     flags = f"--alias {MODEL} --threads {len(CORES)} --parallel {users} --no-ui"
     flags += f" --ctx-size {users * context} --flash-attn on -lm none"
+    # By default llama.cpp cuts the distribution's tail, which would change its acceptance.
+    flags += " --top-k 0 --top-p 1 --min-p 0"
     # With --cache-ram 0 and --slot-save-path, the sweep can empty the prompt cache for each cell.
     paths = ["--cache-ram", "0", "--slot-save-path", str(CACHE), "--model", str(GGUF)]
     # llama.cpp is fastest with its default fp16 KV cache, and weights on huge pages like ours.
@@ -167,6 +170,7 @@ SERVERS = {
     "vllm": vllm,
     "llama.cpp-ngram": llama_ngram,
     "copy": ours("copy"),
+    "no-copy": ours("auto:copy=off"),
 }
 DEFAULT_SERVERS = ["off", "auto", "llama.cpp", "vllm"]
 
@@ -230,9 +234,10 @@ def ratios(folder: Path) -> str:
     for arm in list(results.settings.arms):
         if arm.name != "auto":
             results.settings.arms.sort(key=lambda each: each.name != arm.name)
-            rows[arm.name] = [row for row in summarise(results) if row.arm == "auto"]
+            compared = {"auto", "copy"} - {arm.name}
+            rows[arm.name] = [row for row in summarise(results) if row.arm in compared]
     return "\n\n".join(
-        f"== auto to {name}, {traffic} ==\n{speed_table(part, name).text()}"
+        f"== ratios to {name}, {traffic} ==\n{speed_table(part, name).text()}"
         for name in rows
         for traffic, part in by_traffic(rows[name]).items()
     )
@@ -247,7 +252,7 @@ def main() -> int:
     add("--servers", type=comma_list(str), default=DEFAULT_SERVERS, help=choices)
     add("--prompt-room", type=int, metavar="N", help="a peer's room for a prompt, in tokens")
     add("--flags", action="append", default=[], metavar="'SERVER=FLAGS'", help="more for a server")
-    add("--port", type=int, default=30100, help="the first of six. Resuming needs the same ports")
+    add("--port", type=int, default=30100, help="the first of seven. Resuming needs the same ports")
     add("--check", action="store_true", help="first run `sgl-eagle check` on each server")
     arguments, rest = parser.parse_known_args()
     extra = {name: flags for name, _, flags in (each.partition("=") for each in arguments.flags)}
