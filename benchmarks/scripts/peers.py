@@ -44,6 +44,8 @@ LLAMA_RELEASE, LLAMA_COMMIT = "0.3.38", "f5e6915c2"
 VLLM_RELEASE = "0.32.0"
 # Near the best variant and sizes for benchmarks/prompts/edits.jsonl: see docs/sweep.md.
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 16"
+# By default llama.cpp cuts the distribution's tail, which would change its acceptance.
+WHOLE_DISTRIBUTION = "--top-k 0 --top-p 1 --min-p 0"
 
 CACHE = Path(__file__).resolve().parents[1] / ".peers"
 LLAMA = CACHE / f"llama_cpp_python-{LLAMA_RELEASE}" / "vendor" / "llama.cpp"
@@ -117,8 +119,6 @@ def llama(users: int, context: int) -> PeerCommand:
     once(f"gguf-{LLAMA_RELEASE}", convert_model)
     flags = f"--alias {MODEL} --threads {len(CORES)} --parallel {users} --no-ui"
     flags += f" --ctx-size {users * context} --flash-attn on -lm none"
-    # By default llama.cpp cuts the distribution's tail, which would change its acceptance.
-    flags += " --top-k 0 --top-p 1 --min-p 0"
     # With --cache-ram 0 and --slot-save-path, the sweep can empty the prompt cache for each cell.
     paths = ["--cache-ram", "0", "--slot-save-path", str(CACHE), "--model", str(GGUF)]
     # llama.cpp is fastest with its default fp16 KV cache, and weights on huge pages like ours.
@@ -273,6 +273,8 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         processes = {}
         for name, launch in launches.items():
+            if name.startswith("llama.cpp") and any(sweep.temperature):
+                launch.command.extend(WHOLE_DISTRIBUTION.split())
             launch.command.extend(shlex.split(extra.get(name, "")))
             processes[name] = stack.enter_context(running(name, launch, ports[name]))
             if arguments.check:
