@@ -1,6 +1,6 @@
 """Let SGLang serve the COPY algorithm, and keep wide rounds from shortening the context."""
 
-from sgl_eagle.patching import Append, InsertAfter, Patch, Prepend, ReplaceExpression
+from sgl_eagle.patching import Append, InsertAfter, InsertBefore, Patch, Prepend, ReplaceExpression
 
 PATCH = Patch(
     purpose="Add --speculative-algorithm COPY, and reserve no context for wide rounds",
@@ -37,6 +37,17 @@ PATCH = Patch(
             code="""
                 if self.pending_lookup is not None:
                     self.pending_lookup.map_device_tensors(_async_d2h)
+            """,
+        ),
+        # SGLang allocates two rounds ahead, and would abort a lone request that fills the KV cache.
+        InsertBefore(
+            file="srt/managers/scheduler.py",
+            scope="Scheduler.init_req_max_new_tokens",
+            anchor="retirement = window_retirement(...)",
+            code="""
+                from sgl_eagle.runtime.admission import drafting_reserve
+
+                token_capacity -= drafting_reserve()
             """,
         ),
         # No wide round runs near the context's end, so an ordinary round's reserve will do.

@@ -70,8 +70,8 @@ PATCH = Patch(
             scope="RuntimeContext.override",
             anchor="self._overrides_log.append((source, dict(fields)))",
             code="""
-                if source == "adaptive_spec.restore":
-                    self._overrides_log = [e for e in self._overrides_log if e[0] != source]
+                if (source, fields) in self._overrides_log:
+                    self._overrides_log.remove((source, fields))
                 self._overrides_log.append((source, dict(fields)))
             """,
         ),

@@ -26,7 +26,7 @@ from sgl_eagle.launch.private_server import private_server
 
 SMALL_POOL_FLAGS = (
     "--speculative-disable-batch-threshold=4 --page-size=4 --chunked-prefill-size=64 "
-    "--max-total-tokens=400 --schedule-conservativeness=0.1 --log-level=warning"
+    "--max-total-tokens=480 --schedule-conservativeness=0.1 --log-level=warning"
 )
 WORDS = "the a river city light small runs under over why how list three green code and of".split()  # noqa: SIM905
 SCHEMA = {
@@ -64,7 +64,7 @@ def make_request(rng: random.Random, kind: str, name: str) -> tuple[str, Body]:
     sampling = {"temperature": 0, "max_new_tokens": rng.randint(1, 32), **SAMPLINGS[kind]}
     own = rng.choices(WORDS, k=rng.randint(1, 6))
     body = {
-        "text": " ".join(shared + own * rng.choice([1, 4])),
+        "text": " ".join(shared + own * rng.choice([1, 3])),
         "sampling_params": {**sampling, "sampling_seed": rng.randrange(1 << 31)},
         "return_logprob": kind == "logprobs",
     }

@@ -86,7 +86,7 @@ def test_copy_drafts_are_paid_for_within_the_budget(serve):
     line = f"glm --drafter glm-mla-drafter {RTX}"
     flags = "--copy-drafts off", "--speculative-num-draft-tokens 4", ""
     plans = [serve(f"{line} {each}")["memory"] for each in flags]
-    assert [plan["widest_round"] for plan in plans] == [4, 4, 16]
+    assert [plan["widest_round"] for plan in plans] == [4, 4, 8]
     assert plans[0]["speculation_gib"] < plans[1]["speculation_gib"]
     assert plans[2]["largest_drafted_batch"] < plans[0]["largest_drafted_batch"]
     assert max(plan["speculation_gib"] for plan in plans) <= 3

@@ -13,7 +13,7 @@ from sgl_eagle.bench.sweep.results import load
 from sgl_eagle.bench.sweep.schedule import key_of
 from sgl_eagle.bench.sweep.sessions import Session, with_arrivals
 from support.reference import Reference
-from support.servers import COMMAND, environment, serve, sgl_eagle, survivors
+from support.servers import COMMAND, DRAFTER_ALONE, environment, serve, sgl_eagle, survivors
 
 KEY = "a-key-to-keep-out"
 
@@ -76,7 +76,7 @@ def test_one_command_starts_measures_and_stops_every_arm(tmp_path, tiny_llama):
 def server(tmp_path_factory, tiny_llama):
     with serve(
         tmp_path_factory.mktemp("server"),
-        *(tiny_llama[0], "--drafter", tiny_llama[1], "--speculation=on", "--enable-metrics"),
+        *(tiny_llama[0], "--drafter", tiny_llama[1], *DRAFTER_ALONE, "--enable-metrics"),
     ) as live:
         yield live
 

@@ -160,3 +160,14 @@ def test_a_model_with_learned_positions_is_served_to_the_end_of_its_context(tmp_
             assert length + len(reply["output_ids"]) >= tiny.LEARNED_POSITIONS - 2
             reference.assert_greedy(prompt, reply)
         assert server.speculation()["by_source"]["copy"]["accepted"] > 0
+
+
+@pytest.mark.full
+def test_a_request_that_fills_the_kv_cache_ends_by_its_length(tmp_path, tiny_llama):
+    target, drafter = tiny_llama
+    flags = ["--drafter", drafter, "--max-total-tokens", 200, OVERLAP]
+    with serve(tmp_path, target, *flags, env=AUDITED) as server:
+        reply = server.generate([5, 6, 7], None, ignore_eos=True)
+    assert reply["meta_info"]["finish_reason"]["type"] == "length"
+    assert 160 <= len(reply["output_ids"]) < 200
+    Reference(target).assert_greedy([5, 6, 7], reply)

@@ -19,7 +19,7 @@ from sgl_eagle.datagen.states import read_entries, read_manifest
 from sgl_eagle.train.model.network import Drafter
 from support.gateway import gateway
 from support.reference import Reference
-from support.servers import COMMAND, environment, serve, sgl_eagle
+from support.servers import COMMAND, DRAFTER_ALONE, environment, serve, sgl_eagle
 from support.thinker import ANSWER, QUOTE, QUOTING, THOUGHT
 
 DEPTH = 3
@@ -54,7 +54,7 @@ def server(work, target, thinking_model):
     torch.manual_seed(0)
     fresh = Drafter(json.loads((folder / "config.json").read_text())).state_dict()
     save_file(load_file(folder / "model.safetensors") | fresh, folder / "model.safetensors")
-    with serve(work, target, "--drafter", folder, "--speculation=on") as server:
+    with serve(work, target, "--drafter", folder, *DRAFTER_ALONE) as server:
         yield server
 
 
@@ -87,7 +87,7 @@ def trained(work, target, states):
     flags = ["--vocabulary=32", "--batch-tokens=256", "--epochs=6", "--learning-rate=1e-2"]
     result = sgl_eagle("drafter", "train", states, "--out", work / "drafter", *flags)
     assert result.returncode == 0, result.stderr
-    with serve(work, target, "--drafter", work / "drafter", "--speculation=on") as server:
+    with serve(work, target, "--drafter", work / "drafter", *DRAFTER_ALONE) as server:
         yield server
 
 

@@ -9,7 +9,7 @@ from sgl_eagle.datagen.corpus import read_samples
 from sgl_eagle.datagen.states import read_entries
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from support import training
-from support.servers import launch, serve, sgl_eagle
+from support.servers import DRAFTER_ALONE, launch, serve, sgl_eagle
 
 pytestmark = pytest.mark.full
 
@@ -35,7 +35,7 @@ def test_eval_is_within_5_percent_of_the_server(tmp_path):
     drafter("extract", corpus, "--out", states)
     predicted = json.loads(drafter("eval", "builtin", states, "--json"))
 
-    with serve(tmp_path, "--speculation=on", "--speculative-num-steps=3") as server:
+    with serve(tmp_path, *DRAFTER_ALONE, "--speculative-num-steps=3") as server:
 
         def accepted_so_far():
             return server.speculation()["accepted_by_position"]

@@ -18,7 +18,7 @@ from support import layouts, tiny, training
 from support.layout_cases import CASES, Case
 from support.layouts import IDS, OUTPUTS, PRODUCERS
 from support.reference import Reference
-from support.servers import ENVIRONMENT
+from support.servers import DRAFTER_ALONE, ENVIRONMENT
 
 # Long enough for the prefill to be split, so that the pass for K and V alone is tested too.
 PROMPT = list(range(10, 250, 8))
@@ -33,7 +33,7 @@ def run_engines(folder, launches):
         for name, (target, case) in launches.items():
             path = layouts.write(folder / name, case.config, case.tensors, case.storage)
             flags = [target, "--drafter", path, "--device=cpu", "--port", free_port(), *case.flags]
-            flags += ["--speculation=on", "--speculative-num-steps=3", "--max-total-tokens=256"]
+            flags += [*DRAFTER_ALONE, "--speculative-num-steps=3", "--max-total-tokens=256"]
             flags += ["--cuda-graph-backend-decode=disabled"]  # Each pass is recorded in Python.
             _, server = prepare(parse_options([*map(str, flags), "--skip-tokenizer-init"]))
             files = {kind: str(folder / f"{name}.{kind}") for kind in ("passes", "reply")}

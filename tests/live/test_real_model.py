@@ -18,7 +18,16 @@ import torch
 from sgl_eagle.common.models import Model
 from sgl_eagle.launch.options import DEFAULT_MODEL
 from support.reference import Reference
-from support.servers import ALL_CORES, LOOPBACK, OVERLAP, accepted, at_once, serve, sgl_eagle
+from support.servers import (
+    ALL_CORES,
+    DRAFTER_ALONE,
+    LOOPBACK,
+    OVERLAP,
+    accepted,
+    at_once,
+    serve,
+    sgl_eagle,
+)
 
 THRESHOLD = 2
 QUESTIONS = [
@@ -44,7 +53,7 @@ def _server(*flags):
 
 plain = _server("--speculation", "off")
 chain = _server(
-    "--speculation=on",
+    *DRAFTER_ALONE,
     "--speculative-disable-batch-threshold",
     THRESHOLD,
     "--enable-metrics",
@@ -372,9 +381,7 @@ def test_check_passes_a_model_that_does_not_think(chain):
 
 @pytest.mark.full
 def test_tp_2_pads_heads_that_do_not_divide(tmp_path, chain, reference, prompts):
-    with serve(
-        tmp_path, "--tp-size", 2, "--speculation=on", OVERLAP, gpus=0, env=ALL_CORES
-    ) as server:
+    with serve(tmp_path, "--tp-size", 2, *DRAFTER_ALONE, OVERLAP, gpus=0, env=ALL_CORES) as server:
         reply = server.generate(prompts[0], 48, {"return_logprob": True})
     reference.assert_greedy(prompts[0], reply)
     assert accepted([reply]) == accepted([chain.generate(prompts[0], 48)]) > 0

@@ -10,6 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from sgl_eagle.client.http import Client
+from sgl_eagle.client.prompts import Conversation
 from sgl_eagle.datagen.chat_template import Template
 from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.settings import GenerateSettings
@@ -210,7 +211,7 @@ class TestWithNoFlag:
         async def sample():
             async with Client(server.url) as client:
                 writer = GenerationClient(client, Template(model[0], False), GenerateSettings())
-                return await writer.write(0, [QUESTION])
+                return await writer.write(0, Conversation([QUESTION]))
 
         assert f"<think>{THOUGHT}</think>" in tokenizer.decode(asyncio.run(sample()).token_ids)
 

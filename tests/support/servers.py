@@ -38,6 +38,8 @@ ALL_CORES = {"OMP_NUM_THREADS": None}
 # A server with this checks each lookup of a copy, and verifies as wide as it may.
 AUDITED = {"PYTHONPATH": str(Path(__file__).with_name("lookups"))}
 
+# For a test that counts the drafter's rounds, which copies would change as the server learns.
+DRAFTER_ALONE = ("--speculation=on", "--copy-drafts=off")
 OVERLAP = "--cpu-overlap-schedule"  # A GPU has it anyway.
 # Few graphs start sooner, and leave most batches padded and the largest without one.
 GRAPHS = ("--cuda-graph-bs-decode", 1, 4, 8)

@@ -1,4 +1,4 @@
-"""Refuse the prompts that would crash the scheduler, and every running request with it."""
+"""Refuse or shorten the requests that the scheduler could not serve to their end."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,3 +24,10 @@ def check_prompt(
 def has_media(request: Any) -> bool:
     """The `is_multimodal` that SGLang 1.0.1 passes, for 0.5.23. An encoder may hold the media."""
     return request.contains_mm_input() or getattr(request, "need_wait_for_mm_inputs", False)
+
+
+def drafting_reserve() -> int:
+    """The KV slots that a request holds ahead of its tokens, beyond plain decoding's one."""
+    from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
+
+    return get_decode_ahead() - 1
