@@ -205,3 +205,5 @@ def test_the_accept_length_is_reported_and_never_fails(drafts, length, status):
     report = verdict(reply("5"), drafts=drafts)
     assert (report.accept_length, report.checks["speculation"].status) == (length, status)
     assert not report.failed
+    report = verdict(reply("5"), drafts=drafts, drafter_looks_wrong=True)
+    assert (report.accept_length, report.checks["speculation"].status) == (length, "warn")

@@ -254,18 +254,22 @@ def test_a_drafter_with_two_layers_runs_whole_after_each_decode_step(tmp_path, t
 
 
 @pytest.mark.full
-def test_a_useless_drafter_is_named_once_and_dropped(tmp_path, tiny_llama):
+@pytest.mark.parametrize("copies", ["on", "off"])
+def test_a_useless_drafter_is_named_once_and_dropped(tmp_path, tiny_llama, copies):
     target, drafter = tiny_llama
     useless = shutil.copytree(drafter, tmp_path / "useless")
     tensors = load_file(useless / "model.safetensors")
     tensors["d2t"] += 100  # None of these tokens ever scores well.
     save_file(tensors, useless / "model.safetensors")
-    with serve(tmp_path, target, "--drafter", useless) as server:
+    with serve(tmp_path, target, "--drafter", useless, f"--copy-drafts={copies}") as server:
         for _ in range(3):
-            assert accepted(server.generate(tiny.prompts(32), 60, ignore_eos=True)) == 0
+            replies = server.generate(tiny.prompts(32), 60, ignore_eos=True)
+        assert (accepted(replies) > 0) == (copies == "on")
         rounds = server.speculation()["rounds_by_depth"]
-        assert rounds["0"] > 0.7 * sum(rounds.values())
+        assert copies == "on" or rounds["0"] > 0.7 * sum(rounds.values())
         assert server.log.count("Run: sgl-eagle drafter check") == 1
+        report = json.loads(sgl_eagle("check", server.url, "--max-tokens=16", "--json").stdout)
+        assert report["checks"]["speculation"]["status"] == "warn"
 
 
 @pytest.mark.full

@@ -37,6 +37,7 @@ class Evidence:
     rendered: str | None = None  # the first prompt in its chat template, if the server tells
     parser: str | None = None  # the reasoning parser in use, if the server tells
     drafts: DraftCounts = field(default_factory=DraftCounts)
+    drafter_looks_wrong: bool = False  # the server's own verdict, which copy drafts cannot hide
 
     @property
     def replies(self) -> list[Reply]:

@@ -248,11 +248,14 @@ def _accept_length(evidence: Evidence) -> float | None:
 
 def _speculation(evidence: Evidence) -> Verdict:
     drafts, length = evidence.drafts, _accept_length(evidence)
+    remedy = "Use a drafter that was trained for this model, or none."
+    if evidence.drafter_looks_wrong:
+        return Verdict("warn", "the server finds its drafter almost never right", remedy)
     if length is None:
         return Verdict("skip", "the server reported no drafts for these requests")
     detail = f"accept length {length:.2f} over {drafts.rounds} rounds"
     # Undrafted rounds lower the accept length too, so only the acceptance rate blames the drafter.
     if length < 1.1 and drafts.proposed >= 50 and drafts.accepted < 0.02 * drafts.proposed:
         detail += f": {drafts.accepted} of {drafts.proposed} drafts were accepted"
-        return Verdict("warn", detail, "Use a drafter that was trained for this model, or none.")
+        return Verdict("warn", detail, remedy)
     return Verdict("ok", detail)

@@ -94,6 +94,7 @@ class _Probe:
             rendered,
             parser,
             drafts,
+            bool(await self._optional(self._drafter_looks_wrong())),
         )
 
     def _timed_out(self, route: str, what: str, seconds: float) -> RequestError:
@@ -149,6 +150,12 @@ class _Probe:
         if self._served.engine not in ("vllm", "llamacpp"):
             return None
         return read_metrics(await self._client.text("/metrics"))
+
+    async def _drafter_looks_wrong(self) -> bool:
+        if self._served.engine != "sglang":
+            return False
+        states = (await self._client.get("/server_info"))["internal_states"]
+        return any(state["speculation"]["drafter_looks_wrong"] for state in states)
 
     def _chat(self, prompt: str) -> dict[str, Any]:
         body: dict[str, Any] = {

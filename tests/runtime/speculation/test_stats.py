@@ -14,6 +14,7 @@ def test_a_position_counts_only_the_rounds_that_drafted_it():
         "rounds_by_depth": {"0": 3, "1": 1, "3": 4},
         "proposed_by_position": [5, 4, 4],
         "accepted_by_position": [4, 2, 1],
+        "drafter_looks_wrong": False,
         "by_source": {source: {"rounds": 0, "proposed": 0, "accepted": 0} for source in SOURCES},
     }
 

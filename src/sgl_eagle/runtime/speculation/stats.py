@@ -77,6 +77,7 @@ class RoundStats:
             "rounds_by_depth": {str(depth): n for depth, n in sorted(self.rounds.items())},
             "proposed_by_position": self._by_position(self.rounds),
             "accepted_by_position": self._by_position(self.accepted),
+            "drafter_looks_wrong": self.drafter_looks_wrong,
             "by_source": {
                 source: {name: counts[name] for name in ("rounds", "proposed", "accepted")}
                 for source, counts in self.by_source.items()
