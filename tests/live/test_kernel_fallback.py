@@ -21,6 +21,7 @@ LAUNCHED = "Launched "
 def test_a_wrong_kernel_falls_back_to_torch(tmp_path, tiny_llama, ranks, drafts):
     target, drafter = tiny.deepseek(tmp_path) if drafts else tiny_llama
     flags = ["--kernels", "triton", "--tp-size", ranks, *["--drafter", drafter] * drafts]
+    flags += ["--copy-drafts", "off"]  # Its kernel is checked apart, and would go on running.
     with serve(tmp_path, target, *flags, env=FAULTY, gpus=0) as server:
         assert server.log.count("TRITON KERNELS ARE OFF") == ranks
         assert server.log.count(f"rank {ranks - 1}: sample differs from its reference") == ranks

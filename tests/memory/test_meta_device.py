@@ -42,7 +42,7 @@ OTHERS = [
     ),
     *(f"{node} glm {MTP}" for node in (RTX, B200, H200)),
     *(f"{H200} {name} {kind}" for name in ("kimi", "glm") for kind in DRAFTER_KINDS),
-    "h100x4 qwen-32b llama-drafter",
+    "h100x4 qwen-32b llama-drafter --tp-size 2",  # Plain serving would take one GPU.
     f"{RTX} kimi mla-drafter --speculation on --speculation-memory 1.5",
     f"{RTX} kimi mla-drafter --attention-backend flashinfer",
     f"{RTX} kimi mla-drafter --speculative-num-steps 6 --kv-cache-dtype fp8_e4m3",
@@ -119,8 +119,12 @@ def test_the_server_drafts_for_the_batches_that_the_plan_says(start, case):
         if fit.drafted_batch and case not in SMALL_THRESHOLD:
             assert fit.drafted_batch >= 8
             assert f"Batches of more than {fit.drafted_batch} requests are not" in found["log"]
-        # With or without speculation, SGLang admits at most one request for two KV tokens.
-        assert found["request_limit"] == min(plain["request_limit"], found["kv_tokens"] // 2)
+        # With or without speculation, SGLang admits at most one request for two KV tokens, and
+        # between these bounds its limit is in proportion to the KV cache.
+        limit = min(plain["request_limit"], found["kv_tokens"] // 2)
+        if 2048 < limit < 4096:
+            limit = pytest.approx(limit * found["kv_tokens"] / plain["kv_tokens"], abs=1)
+        assert found["request_limit"] == limit
 
 
 @pytest.mark.parametrize("case", CASES)
