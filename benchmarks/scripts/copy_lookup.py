@@ -59,7 +59,6 @@ def microseconds(cases: list[tuple[Tensor, ...]]) -> float:
 def main() -> None:
     if not triton.knobs.runtime.interpret:
         sys.exit("Only the interpreter can count loads. Set TRITON_INTERPRET=1.")
-    torch.set_num_threads(1)
     texts = {
         "Python source": python_source(),
         "Zipf's law": [KERNEL.example(SHAPES[0], 1, torch.device("cpu"))],

@@ -1,4 +1,8 @@
-"""Copy drafts: the Triton kernel of this name in one launch, with a request on one thread."""
+"""Copy drafts: the Triton kernel of this name, on the calling thread.
+
+It opens a round, when the other cores are streaming the last round's tokens. Waiting for a second
+thread then takes far longer than the search.
+"""
 
 from typing import Any
 
@@ -14,11 +18,13 @@ from sgl_eagle.kernels.copy_drafts import (
     RIVAL,
     check_arguments,
 )
-from sgl_eagle.runtime.cpu.kernels.launch import IndexKernel, Ints, Longs, inline, share
+from sgl_eagle.runtime.cpu.graphs.capture import leaf
+from sgl_eagle.runtime.cpu.kernels.launch import CpuKernel, Ints, Longs, inline, share
 
 _BLOCK = 128
 
 
+@leaf
 def copy_drafts(
     table: Tensor,
     rows: Tensor,
@@ -30,7 +36,7 @@ def copy_drafts(
 ) -> tuple[Tensor, Tensor, Tensor]:
     tensors = (table, rows, lengths, chains, settings, drafts, report)
     check_arguments(*tensors)
-    _copy_drafts(*tensors, *drafts.shape, table.shape[1], chains.shape[1])
+    _copy_drafts.run_serially(*tensors, *drafts.shape, table.shape[1], chains.shape[1])
     return drafts, report, table
 
 
@@ -63,7 +69,7 @@ def _longest_match(table: Any, first: int, last: int, root: int) -> tuple[int, i
     return best, best_end
 
 
-@IndexKernel
+@CpuKernel
 def _copy_drafts(
     part: int,
     parts: int,

@@ -114,9 +114,15 @@ class CpuKernel:
         words = [types.int64 if hint is int else hint.__metadata__[0] for hint in hints.values()]
         return numba.cfunc(types.none(*words), cache=True, **_OPTIONS)(self._function)
 
+    def _launch(self, arguments: Sequence[Tensor | float | None]) -> list[int]:
+        return [self.compiled.address, *map(_word, arguments), *[0] * (_ARGUMENTS - len(arguments))]
+
+    def run_serially(self, *arguments: Tensor | float | None) -> None:
+        """Run as one part, on the calling thread. A graph must record the caller as a leaf."""
+        Launches([self._launch(arguments)])(threads=1)
+
     def __call__(self, *arguments: Tensor | float | None) -> None:
-        launch = [self.compiled.address, *map(_word, arguments)]
-        launch += [0] * (_WORDS - len(launch))
+        launch = self._launch(arguments)
         if recorder is None or self._runs_during_capture:
             Launches([launch])()
         if recorder is not None:
@@ -169,10 +175,10 @@ class Launches:
         for launch in launches:
             program.extend(launch)
 
-    def __call__(self) -> None:
+    def __call__(self, threads: int | None = None) -> None:
         program = self._program
         program[_CLAIMED] = program[_DONE] = 0
-        program[_PARTS] = threads = torch.get_num_threads()
+        program[_PARTS] = threads = threads or torch.get_num_threads()
         _parallel(_work.compiled.address, program.buffer_info()[0], threads, 0)
 
 
