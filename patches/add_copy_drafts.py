@@ -1,9 +1,9 @@
-"""Let SGLang serve the COPY algorithm, and keep wide rounds from shortening the context."""
+"""Let SGLang serve the COPY algorithm, and keep room in the KV cache for wide rounds."""
 
 from sgl_eagle.patching import Append, InsertAfter, InsertBefore, Patch, Prepend, ReplaceExpression
 
 PATCH = Patch(
-    purpose="Add --speculative-algorithm COPY, and reserve no context for wide rounds",
+    purpose="Add --speculative-algorithm COPY, and keep room in the KV cache for wide rounds",
     versions="==1.0.1",
     upstream="specific to sgl-eagle",
     edits=(
@@ -49,14 +49,6 @@ PATCH = Patch(
 
                 token_capacity -= drafting_reserve()
             """,
-        ),
-        # No wide round runs near the context's end, so an ordinary round's reserve will do.
-        ReplaceExpression(
-            file="srt/managers/utils.py",
-            scope="compute_num_reserved_tokens",
-            anchor="max_speculative_num_draft_tokens()",
-            code="spec.speculative_num_draft_tokens if spec.eagle_wide_depths "
-            "else max_speculative_num_draft_tokens()",
         ),
     ),
 )

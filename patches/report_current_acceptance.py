@@ -34,7 +34,7 @@ PATCH = Patch(
             file=STATE,
             scope="SchedulerInternalStateController._add_speculative",
             anchor="accept_length = self._average_accept_length()",
-            code='state["speculation"] = scheduler.metrics_reporter.acceptance.rounds.summary()',
+            code='state["speculation"] = scheduler.metrics_reporter.acceptance.summary()',
         ),
         ReplaceExpression(
             file=STATE,

@@ -48,6 +48,14 @@ PATCH = Patch(
                 drafter_steps: int = 0
             """,
         ),
+        Append(
+            file="srt/managers/utils.py",
+            scope="GenerationBatchResult",
+            code="""
+                depth_reason: str = "fixed"
+                estimated_speedup: Optional[float] = None
+            """,
+        ),
         InsertAfter(
             file="srt/managers/scheduler_components/batch_result_processor.py",
             anchor="self.model_worker.on_verify_complete_cpu(...)",

@@ -22,7 +22,8 @@ _SEEDS = "sampling_seed" if BEFORE_1 else "sampling_seeds"
 _LIMITS = {
     "speculation": "its verify applies penalties and min_new_tokens once a round, not once a "
     "token, and skips custom logit processors. Requests that use them can get other outputs than "
-    "with --speculation off. And no budget bounds the memory of its drafting graphs",
+    "with --speculation off. No budget bounds the memory of its drafting graphs. And it keeps a "
+    "round's tokens free at the end of the context",
     "reasoning": "where the prompt lets the model skip thinking and it does, a JSON schema or "
     "regex does not bind the reply. And a tool call that cuts the thinking short is counted in "
     "reasoning_tokens",

@@ -4,9 +4,17 @@ SGLang builds its argparse options from these annotations. Every process imports
 it parses its arguments, so it must not import torch.
 """
 
+from argparse import ArgumentTypeError
 from typing import Annotated, Literal
 
 from sglang.srt.arg_groups.arg_utils import Arg
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
+
 
 BatchThresholdFlag = Annotated[
     int | None, "Do not draft for a decode batch of more than this many requests."
@@ -44,5 +52,12 @@ WideDepthsField = Annotated[
 MemoryBudgetFlag = Annotated[
     float | None,
     "The GiB of each GPU that speculation's graphs and workspaces may take. Default: 3.",
+]
+RequestSizeFlag = Annotated[
+    int | None,
+    Arg(
+        help="The largest request body, in MiB. Default: 32, or 512 for a multimodal model.",
+        type_parser=_positive,
+    ),
 ]
 CpuOverlapFlag = Annotated[bool, "On a CPU, run the overlap scheduler, as a GPU does by default."]

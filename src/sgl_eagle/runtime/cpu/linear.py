@@ -30,6 +30,11 @@ def pack_linear_layers(model: nn.Module, is_drafter: bool) -> None:
 
     Its LM head is kept in int8. Layers in int8 would cost about 2% of the accept length.
     """
+    # SGLang refuses every weight update with this reason, before it writes anything.
+    vars(model)["_derived_weight_cache_error"] = (
+        "On a CPU the weights are packed at start, and cannot be updated. Nothing was changed. "
+        "Restart the server on the new weights."
+    )
     for name, layer in model.named_modules():
         if isinstance(layer, LogitsProcessor):
             layer.head_dtype = torch.int8 if is_drafter else torch.float32

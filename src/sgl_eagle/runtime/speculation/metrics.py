@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, get_args
 
 from sglang.srt.runtime_context import get_parallel, get_spec
 
+from sgl_eagle.runtime.speculation.policy.depths import Reason
 from sgl_eagle.runtime.speculation.stats import Proposal, RoundStats, proposal
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,12 @@ class _PrometheusMetrics:
         def counter(name: str, text: str, *own_label: str) -> Any:
             return prometheus.Counter(f"sgl_eagle:{name}_total", text, [*labels, *own_label])
 
+        def gauge(name: str, text: str, *own_label: str) -> Any:
+            names = [*labels, *own_label]
+            return prometheus.Gauge(
+                f"sgl_eagle:{name}", text, names, multiprocess_mode="mostrecent"
+            )
+
         self._labels = values = list(labels.values())
         self._proposed = counter("proposed_drafts", "Drafts sent to the target.").labels(*values)
         self._accepted = counter("accepted_drafts", "Drafts that it accepted.").labels(*values)
@@ -48,12 +55,16 @@ class _PrometheusMetrics:
                 "accepted": "Drafts that it accepted.",
             }.items()
         }
-        self._depth = prometheus.Gauge(
-            "sgl_eagle:depth",
-            "The last round's depth.",
-            list(labels),
-            multiprocess_mode="mostrecent",
-        ).labels(*values)
+        self._depth = gauge("depth", "The last round's depth.").labels(*values)
+        self._reason = gauge("depth_reason", "1 for the reason for that depth.", "reason")
+        self._speedup = gauge("estimated_speedup", "Recent speed over that of plain decoding.")
+
+    def record_reason(self, reason: str) -> None:
+        for each in get_args(Reason):
+            self._reason.labels(*self._labels, each).set(each == reason)
+
+    def record_speedup(self, speedup: float) -> None:
+        self._speedup.labels(*self._labels).set(speedup)
 
     def record(self, depth: int, switched: bool, proposed: int, accepted: Sequence[int]) -> None:
         self._depth.set(depth)
@@ -79,6 +90,8 @@ class AcceptanceMetrics:
         self.rounds = RoundStats()
         self.proposed = 0  # drafts proposed in SGLang's current log interval
         self._warned = False
+        self._reason: str | None = None
+        self._speedup: float | None = None
 
     @cached_property
     def _prometheus(self) -> _PrometheusMetrics:
@@ -104,6 +117,8 @@ class AcceptanceMetrics:
         self.rounds.record(depth, accepted)
         by_source = self._record_sources(live, result, drafts, accepted) if drafts else {}
         self._warn_of_a_wrong_drafter()
+        reason_before = self._reason
+        self._reason, self._speedup = result.depth_reason, result.estimated_speedup
 
         interval_is_new = reporter.spec_num_forward_ct == requests
         self.proposed = requests * drafts + (0 if interval_is_new else self.proposed)
@@ -111,6 +126,10 @@ class AcceptanceMetrics:
             switched = self.rounds.switches > switches
             self._prometheus.record(depth, switched, requests * drafts, accepted)
             self._prometheus.record_sources(by_source)
+            if self._reason != reason_before:
+                self._prometheus.record_reason(result.depth_reason)
+            if self._speedup is not None:
+                self._prometheus.record_speedup(self._speedup)
             stats, collector = reporter.stats, reporter.metrics_collector
             stats.spec_accept_length = (
                 reporter.spec_num_accept_tokens / reporter.spec_num_forward_ct
@@ -148,6 +167,11 @@ class AcceptanceMetrics:
                 "sgl-eagle drafter check %s --target MODEL",
                 drafter,
             )
+
+    def summary(self) -> dict[str, Any]:
+        """The `speculation` of `/server_info`."""
+        verdict = {"depth_reason": self._reason, "estimated_speedup": self._speedup}
+        return self.rounds.summary() | verdict
 
     @property
     def mean_length(self) -> float | None:

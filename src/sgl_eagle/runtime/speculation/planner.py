@@ -1,7 +1,7 @@
 """Each round's shape for a server that switches depth: the policy, its clock and the ranks."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sgl_eagle.runtime.speculation.policy.auto import AutoPolicy
 from sgl_eagle.runtime.speculation.policy.bursts import Bursts
 from sgl_eagle.runtime.speculation.policy.copies import COPYING_MATCH, copy_level
 from sgl_eagle.runtime.speculation.policy.depths import Decision, Load, Round, Schedule, policy_arms
+from sgl_eagle.runtime.speculation.policy.speedup import SpeedupEstimator
 
 
 def _tokens_left(request: Any) -> int:
@@ -26,8 +27,8 @@ class RoundPlanner:
         """Call while the worker is at its deepest ordinary depth. `copies` may be None."""
         self._deepest, self._auto, self._wide = worker.speculative_num_steps, auto, wide
         self._context = worker.target_worker.model_config.context_len
-        # With no drafter SGLang reserves no context, and overlap runs a round past a request's end.
-        self._undrafted_end = -math.inf if worker.has_drafter else 2 * (self._deepest + 1)
+        # Overlap runs a round past a request's end, so two rounds' drafts could pass the context.
+        self._undrafted_end = 2 * (self._deepest + 1)
         self._copies = copies if auto else None
         self.arms = policy_arms(self._deepest, wide, worker.has_drafter)
         self._schedule = Schedule(self.arms, self._decide, threshold)
@@ -36,6 +37,7 @@ class RoundPlanner:
         decides = auto and self._tp_group.rank_in_group == 0
         self._policy = AutoPolicy(self.arms) if decides else None
         self._clock = RoundClock(worker.device)
+        self._speedup = SpeedupEstimator()
         self._bursts = Bursts(self._deepest)
         self._requests: Sequence[Any] = ()
         self._wide_limit = 0
@@ -45,15 +47,16 @@ class RoundPlanner:
             self._bursts.record({request.rid: _tokens_left(request) for request in requests})
         lengths = [request.seqlen for request in requests]
         if self._context - max(lengths) <= self._undrafted_end:
-            return Round(0)
+            return Round(0, reason="context_end")
         copying = copy_level(self._copies.table.runs(requests)) if self._copies else 0
         self._requests, self._wide_limit = requests, self._widest(lengths) if copying else 0
-        return self._schedule.next_round(lengths, copying, self._wide_limit)
+        round_ = self._schedule.next_round(lengths, copying, self._wide_limit)
+        return round_ if self._auto or round_.load is None else replace(round_, reason="fixed")
 
     def _widest(self, lengths: Sequence[int]) -> int:
         """The deepest wide round that has graphs for this batch, and stays within the context.
 
-        SGLang reserves at most an ordinary round there, and `lengths` may be a round behind.
+        `lengths` may be a round behind.
         """
         room = self._context - max(lengths) - max(self._wide, default=0) - 1
         fits = (depth for depth in self._wide if len(lengths) <= widest_batch(depth))
@@ -74,18 +77,36 @@ class RoundPlanner:
         torch.distributed.broadcast(shared, self._tp_group.ranks[0], self._tp_group.cpu_group)
         return Decision(*shared.tolist())
 
+    @property
+    def speedup(self) -> float | None:
+        """Only the rank that decides has the costs, and only under `auto`."""
+        return self._speedup.value
+
+    def start_prefill(self) -> None:
+        if self._policy is not None:
+            self._clock.mark(None, is_start=True)
+
     def record_pass(self, round_: Round | None) -> None:
         """Call on the forward stream after every pass, with None for a prefill."""
-        if self._policy is not None:
-            self._clock.mark(round_)
-            for ended, seconds in self._clock.finished():
-                if ended.load is not None:
-                    self._policy.record_time(ended.load, ended.arm, seconds)
+        if self._policy is None:
+            return
+        self._clock.mark(round_)
+        for ended, seconds in self._clock.finished():
+            if ended is None:
+                self._speedup.record_prefill(seconds)
+            elif ended.load is None:
+                self._speedup.record_time(ended, seconds, cost=1)
+            else:
+                self._policy.record_time(ended.load, ended.arm, seconds)
+                self._speedup.record_time(ended, seconds, self._policy.cost(ended.load, ended.arm))
 
     def record_result(self, round_: Round, result: Any) -> None:
-        if self._policy is None or round_.load is None or not self.arms[round_.arm].steps:
+        if self._policy is None:
             return
         accepted = result.num_correct_drafts_per_req_cpu
+        self._speedup.record_tokens(round_, 1 + sum(accepted) / len(accepted))
+        if round_.load is None or not self.arms[round_.arm].steps:
+            return
         if result.lookups is not None:
             pairs = zip(accepted, result.lookups, strict=True)
             accepted = [count for count, lookup in pairs if lookup.match < COPYING_MATCH]

@@ -54,6 +54,7 @@ class EagleWorker(EAGLEWorkerV2):
         spec = get_spec()
         self._deepest, self._auto = self.speculative_num_steps, spec.eagle_speculation == "auto"
         self._threshold = spec.speculative_disable_batch_threshold
+        self._widest_round = max_speculative_num_draft_tokens()
         self._selector = _DepthSelector(candidate_depths(self._deepest, self._auto))
         self._planner: RoundPlanner | None = None
         self._copies: Any = None
@@ -77,7 +78,7 @@ class EagleWorker(EAGLEWorkerV2):
             from sgl_eagle.runtime.speculation.copying.source import CopySource  # SGLang 1.0.1
 
             requests = min(len(target.req_to_token_pool.req_to_token), threshold or 1 << 30)
-            depth = max_speculative_num_draft_tokens() - 1
+            depth = self._widest_round - 1
             self._copies = CopySource(target, requests, depth * self.has_drafter, depth)
         if self._switches:
             self._planner = RoundPlanner(self, self._auto, wide, threshold, self._copies)
@@ -95,6 +96,8 @@ class EagleWorker(EAGLEWorkerV2):
                 round_ = self._planner.next_round(requests)
                 self._selector.depth = self._planner.arms[round_.arm].depth
             self.activate_step_by_batch(len(requests))
+        elif self._planner is not None:
+            self._planner.start_prefill()
         if self._copies is not None:
             lookup = self._look_up_copies(batch, round_)
 
@@ -114,6 +117,15 @@ class EagleWorker(EAGLEWorkerV2):
             self._planner.record_pass(round_)
         return result
 
+    def verify(self, batch: ScheduleBatch, *args: Any, **kwargs: Any) -> GenerationBatchResult:
+        # Drafts may pass the context's end, where learned positions and some RoPE caches stop. The
+        # request ends before those rows' tokens. Under overlap its length is a round behind.
+        context = self.target_worker.model_config.context_len
+        longest = max((request.seqlen for request in batch.reqs), default=0)
+        if longest + 2 * self._widest_round > context:
+            batch.spec_info.positions.clamp_(max=context - 1)
+        return super().verify(batch, *args, **kwargs)
+
     def _on_verified(self, round_: Round | None, result: Any) -> None:
         """The scheduler calls this once a round's tokens are on the host."""
         if lookup := result.pending_lookup:
@@ -121,6 +133,7 @@ class EagleWorker(EAGLEWorkerV2):
             result.drafter_steps = lookup.shape.steps
         if self._planner is not None and round_ is not None:
             self._planner.record_result(round_, result)
+            result.depth_reason, result.estimated_speedup = round_.reason, self._planner.speedup
 
     def _look_up_copies(self, batch: ScheduleBatch, round_: Round | None) -> Any:
         """Leave a drafted round's verify input in the batch, where SGLang's worker takes it.

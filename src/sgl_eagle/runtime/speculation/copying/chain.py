@@ -20,7 +20,7 @@ def chain_verify_input(target: Any, batch: Any, drafts: Tensor) -> Any:
     """`drafts` is [batch, depth], and the target's worker must be at that depth."""
     (requests, depth), slots = drafts.shape, len(batch.req_to_token_pool.req_to_token)
     parents, nodes = _topology(slots, depth, batch.device)
-    verify_input = build_eagle_verify_input(
+    return build_eagle_verify_input(
         batch,
         batch.spec_info,
         parents[:requests],
@@ -34,7 +34,3 @@ def chain_verify_input(target: Any, batch: Any, drafts: Tensor) -> Any:
         tree_mask_mode=default_tree_mask_mode(),
         device=batch.device,
     )
-    # With no drafter SGLang reserves no context, and learned positions end where it does. The
-    # request ends before the tokens of these rows.
-    verify_input.positions.clamp_(max=target.model_config.context_len - 1)
-    return verify_input

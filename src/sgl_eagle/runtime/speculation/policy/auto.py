@@ -110,7 +110,7 @@ class AutoPolicy:
         if arm == best:
             # A wide round is only as good as this moment's copies.
             rounds = 1 if self._is_wide[arm] else FIRST_ROUNDS if is_new else HOLD_ROUNDS
-            return Decision(arm, rounds)
+            return Decision(arm, rounds, is_guess=is_new)
         rounds = WIDE_TRIAL_ROUNDS if self._is_wide[arm] else TRIAL_ROUNDS
         duration = rounds * math.exp(cost[arm] - cost[best])
         regret = duration * (1 - math.exp(speed[arm] - speed[best]))
@@ -125,6 +125,11 @@ class AutoPolicy:
             self._budget[load] = min(self._budget[load] + BUDGET_RATE * rounds, MAX_BUDGET)
             self._costs.age(load, rounds)
             self._acceptance[load.context].age(rounds)
+
+    def cost(self, load: Load, arm: int) -> float:
+        """The time of a round at this arm, in undrafted rounds."""
+        cost = self._costs.mean(load)
+        return math.exp(cost[arm] - cost[0])
 
     def record_acceptance(self, load: Load, arm: int, accepted: Sequence[int]) -> None:
         """`accepted` leaves out the requests that were copying, which the forecast covers."""

@@ -5,7 +5,10 @@ Nothing here reads a clock or a device, so tensor-parallel ranks take the same s
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+# Why a round has its depth. docs/speculation.md explains each.
+Reason = Literal["fastest", "trial", "measuring", "threshold", "context_end", "fixed"]
 
 
 def candidate_depths(deepest: int, auto: bool) -> list[int]:
@@ -56,6 +59,12 @@ class Decision(NamedTuple):
     arm: int
     rounds: int
     is_trial: bool = False
+    # Whether the load is new, so that the arm rests on other loads' costs.
+    is_guess: bool = False
+
+    @property
+    def reason(self) -> Reason:
+        return "trial" if self.is_trial else "measuring" if self.is_guess else "fastest"
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Round:
     arm: int
     # None if the threshold chose the arm. The policy learns nothing from such a round.
     load: Load | None = None
+    reason: Reason = "threshold"
 
 
 class Schedule:
@@ -105,4 +115,4 @@ class Schedule:
         self._load = load
         self._rounds_left -= 1
         self.streak = 1 + self.streak * (self._decision.arm == arm_before)
-        return Round(self._decision.arm, load)
+        return Round(self._decision.arm, load, self._decision.reason)

@@ -1,0 +1,1 @@
+"""What the HTTP routes do differently from SGLang's."""
