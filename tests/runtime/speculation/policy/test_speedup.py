@@ -5,6 +5,7 @@ import pytest
 from sgl_eagle.runtime.speculation.policy.auto import AutoPolicy
 from sgl_eagle.runtime.speculation.policy.depths import Load, Round, Schedule, policy_arms
 from sgl_eagle.runtime.speculation.policy.speedup import SpeedupEstimator
+from support.simulation import MACHINES, Simulation
 
 
 def run(estimator, seconds, cost, tokens, count=1):
@@ -64,3 +65,13 @@ def test_each_round_says_why_it_has_its_depth():
     assert "trial" in reasons
     assert policy.cost(Load.of([10]), 3) == pytest.approx(1.3, rel=0.05)
     assert schedule.next_round([10, 10]).reason == "threshold"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_depth_0_is_timed_even_where_drafting_clearly_wins(seed):
+    """Kimi's rounds cost far more than the prior says, which no choice of depth would reveal."""
+    cost, rates, noise = MACHINES["kimi"]
+    simulation = Simulation(cost, noise=noise, seed=seed)
+    [(depth, _)] = simulation.run([1] * 600, rates).depths.most_common(1)
+    estimate = simulation._policy.cost(Load.of([300]), depth)
+    assert estimate == pytest.approx(cost(1, 300, depth) / cost(1, 300, 0), rel=0.1)

@@ -7,7 +7,7 @@ any number of rounds late, as long as they arrive in order.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from statistics import median
 
@@ -38,6 +38,10 @@ ACCEPTANCE_Z = 1.0
 COST_Z = 1.5
 # A bucket with a full budget uses a wider bound, or one bad measurement could stand for good.
 FULL_BUDGET_COST_Z = 3.0
+# Where drafting clearly wins, no bound may ever lead to depth 0, but the reported speed-up rests on
+# its time. So it gets a trial if, after this many rounds, the standard deviation is above this.
+BASELINE_ROUNDS = 200
+MAX_BASELINE_STD = 0.15
 # The forecast of copies moves every round, and resuming the drafter costs a pass. So starting or
 # stopping it must gain this much, in log speed.
 HYSTERESIS = 0.02
@@ -49,6 +53,7 @@ class AutoPolicy:
         self._is_wide = is_wide.astype(bool)
         self._deepest = int(self._depths[~self._is_wide].max())
         self._budget: dict[Load, float] = {}
+        self._rounds: Counter[Load] = Counter()
         self._costs = CostEstimator(arms)
         self._acceptance: dict[int, AcceptanceEstimator] = {}  # by context bucket
         self._rounds_since_decision = 0
@@ -106,6 +111,8 @@ class AutoPolicy:
             cost_z = FULL_BUDGET_COST_Z if self._budget[load] >= MAX_BUDGET else COST_Z
             upper_bound = self._log_tokens(load, copies, ACCEPTANCE_Z) - penalised_cost
             arm = int((upper_bound + cost_z * self._costs.std(load, best)).argmax())
+            if self._lacks_baseline(load, best):
+                arm = 0
         self._last_decision = load, arm
         if arm == best:
             # A wide round is only as good as this moment's copies.
@@ -116,6 +123,10 @@ class AutoPolicy:
         regret = duration * (1 - math.exp(speed[arm] - speed[best]))
         self._budget[load] -= max(regret, MIN_TRIAL_REGRET)
         return Decision(arm, rounds, is_trial=True)
+
+    def _lacks_baseline(self, load: Load, best: int) -> bool:
+        is_due = self._rounds[load] >= BASELINE_ROUNDS and not self._is_wide[best]
+        return is_due and self._costs.std(load, 0)[best] > MAX_BASELINE_STD
 
     def _advance_time(self) -> None:
         """Refill the budget and age the estimates, for the rounds since the last decision."""
@@ -137,6 +148,7 @@ class AutoPolicy:
 
     def record_time(self, load: Load, arm: int, seconds: float) -> None:
         self._rounds_since_decision += 1
+        self._rounds[load] += 1
         if self._run_of != (load, arm):
             before = None
             if self._run_of and self._run_of[0] == load:
