@@ -1,13 +1,23 @@
 """Ratios with confidence intervals. Pure."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import chdtri, stdtrit
 
 CONFIDENCE = 0.95
 FASTER, SLOWER, NOISE, UNKNOWN = "faster", "slower", "within noise", "too few repeats"
+NOT_ENOUGH = "not enough repeats to tell"
+# Two repeats give one difference, so the width of their interval is itself a matter of luck.
+MIN_REPEATS = 3
+# An interval that holds 1 and reaches beyond this factor of its ratio could hide any real gain.
+RESOLUTION = 1.25
+# The next run's spread may be larger, so advice on repeats aims at a narrower interval.
+_ADVISED_RESOLUTION = 1.15
+_FEWEST_ADVISED = 6
 
 
 @dataclass(frozen=True)
@@ -22,7 +32,34 @@ class Estimate:
         """What the interval shows, if the estimate is a ratio of throughputs."""
         if self.low is None or self.high is None:
             return UNKNOWN
-        return FASTER if self.low > 1 else SLOWER if self.high < 1 else NOISE
+        if self.low <= 1 <= self.high:
+            return NOISE if self.high <= RESOLUTION * self.value else UNKNOWN
+        return FASTER if self.low > 1 else SLOWER
+
+    def within(self, least: float, most: float) -> "Estimate":
+        """The interval, less what the figure cannot be. That leaves its confidence as it is.
+
+        A value beyond the bounds was miscounted, as under other traffic, and gets no interval.
+        """
+        if self.low is None or self.high is None or not least <= self.value <= most:
+            return Estimate(self.value)
+        return Estimate(self.value, max(self.low, least), min(self.high, most))
+
+
+def _t_quantile(repeats: int) -> float:
+    return float(stdtrit(repeats - 1, (1 + CONFIDENCE) / 2))
+
+
+def repeats_needed(ratio: Estimate, repeats: int) -> int:
+    """The repeats that would give a verdict, at the spread that `repeats` gave `ratio`."""
+    counts = itertools.count(max(repeats + 1, _FEWEST_ADVISED))
+    if ratio.high is None:
+        return next(counts)
+    deviation = math.log(ratio.high / ratio.value) / _t_quantile(repeats) * math.sqrt(repeats)
+    # Few repeats mostly understate the deviation. This makes it as often too high as too low.
+    deviation /= math.sqrt(chdtri(repeats - 1, 0.5) / (repeats - 1))
+    margin = math.log(_ADVISED_RESOLUTION)
+    return next(n for n in counts if _t_quantile(n) * deviation / math.sqrt(n) <= margin)
 
 
 def ratio_of_sums(
@@ -45,5 +82,5 @@ def ratio_of_sums(
     if not (without_one > 0).all():
         return Estimate(float(np.exp(centre)))
     standard_error = np.sqrt((repeats - 1) * np.var(signs @ np.log(without_one)))
-    margin = stdtrit(repeats - 1, (1 + CONFIDENCE) / 2) * standard_error
+    margin = _t_quantile(repeats) * standard_error
     return Estimate(*np.exp([centre, centre - margin, centre + margin]).round(9).tolist())

@@ -1,6 +1,7 @@
 """The report's plots, as PNG. Each has a row of panels for each kind of traffic."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from sgl_eagle.bench.report.intervals import NOT_ENOUGH, UNKNOWN
 from sgl_eagle.bench.report.notes import title
 from sgl_eagle.bench.report.summary import Row, acceptance_by_position, by_traffic
 from sgl_eagle.bench.sweep.results import Results
@@ -76,20 +78,25 @@ def _ratio(axes: Axes, results: Results, rows: Sequence[Row]) -> None:
     for number, (own, style) in enumerate(series):
         # The arms are moved apart a little, so that their error bars do not overlap.
         offset = 1.04 ** (number - (len(series) - 1) / 2)
-        ratios = [row.ratio for row in own if row.ratio]
+        ratios = [ratio for row in own if (ratio := row.shown(row.ratio))]
+        # matplotlib draws no bar for NaN. One of length 0 would look like an exact figure.
         bars = [
-            [ratio.value - (ratio.low or ratio.value) for ratio in ratios],
-            [(ratio.high or ratio.value) - ratio.value for ratio in ratios],
+            [math.nan if ratio.low is None else ratio.value - ratio.low for ratio in ratios],
+            [math.nan if ratio.high is None else ratio.high - ratio.value for ratio in ratios],
         ]
-        places = [row.level * offset for row in own]
-        axes.errorbar(places, [r.value for r in ratios], bars, capsize=2, elinewidth=1, **style)
+        places, values = [row.level * offset for row in own], [ratio.value for ratio in ratios]
+        axes.errorbar(places, values, bars, capsize=2, elinewidth=1, **style)
+        hollow = [n for n, row in enumerate(own) if row.verdict == UNKNOWN]
+        axes.plot(places, values, markevery=hollow, linestyle="", mfc="white", zorder=3, **style)
+    if any(row.verdict == UNKNOWN for row in rows):
+        axes.text(0.02, 0.02, f"Hollow: {NOT_ENOUGH}", size="small", transform=axes.transAxes)
     # One wild interval must not flatten the rest.
     low, high = axes.get_ylim()
     most = max([1, *(row.ratio.value for row in rows if row.ratio)])
     axes.set_ylim(max(low, 0), min(high, 1.5 * most))
     _level_axis(axes, rows)
-    ratio = "Speedup over" if results.settings.request_rate else "Ratio to"
-    axes.set_ylabel(f"{ratio} {results.baseline}, with 95% interval")
+    name = "Speedup over" if results.settings.request_rate else "Ratio to"
+    axes.set_ylabel(f"{name} {results.baseline}, with 95% interval")
 
 
 def _per_user(axes: Axes, results: Results, rows: Sequence[Row]) -> None:

@@ -63,8 +63,8 @@ class SweepReport:
             parts.append(f"== {section.traffic} ==")
             parts += [each.text() for each in (*section.breakdowns, section.latency, section.speed)]
             parts.append("\n".join(advice.findings))
-            if advice.serve:
-                parts.append(f"{advice.reason}:\n  {advice.serve}")
+            if advice.reason:
+                parts.append(advice.reason + (f":\n  {advice.serve}" if advice.serve else "."))
         parts.append("\n".join(f"Note: {warning}" for warning in self.warnings))
         text = "\n\n".join(filter(None, parts))
         # A server's error message could hold a terminal's control codes.

@@ -15,7 +15,13 @@ from sgl_eagle.bench.report.breakdown import (
     prefix_hit_rate,
     quotient,
 )
-from sgl_eagle.bench.report.intervals import Estimate, ratio_of_sums
+from sgl_eagle.bench.report.intervals import (
+    MIN_REPEATS,
+    UNKNOWN,
+    Estimate,
+    ratio_of_sums,
+    repeats_needed,
+)
 from sgl_eagle.bench.sweep.arms import is_auto
 from sgl_eagle.bench.sweep.results import Cell, Point, Results
 
@@ -63,6 +69,8 @@ class Row:
     mean_in_flight: float | None = None
     queued: int = 0
     prefix_hit_rate: float | None = None
+    # Set where the verdict is that the repeats are too few.
+    repeats_needed: int | None = None
     by_context: list[ContextBucket] = field(default_factory=list)
     by_source: list[SourceFigures] = field(default_factory=list)
 
@@ -74,6 +82,12 @@ class Row:
     def level(self) -> float:
         """What a sweep varies: requests a second in an open loop, and users in a closed one."""
         return self.request_rate or self.concurrency
+
+    def shown(self, ratio: Estimate | None) -> Estimate | None:
+        """One of the row's ratios, as tables and plots give it: less a meaningless interval."""
+        if ratio and ratio.high and (self.repeats < MIN_REPEATS or ratio.high > 10 * ratio.value):
+            return Estimate(ratio.value)
+        return ratio
 
 
 def _total(lists: Iterable[Sequence[int]]) -> list[int]:
@@ -88,14 +102,22 @@ def acceptance_by_position(cells: Iterable[Cell]) -> list[float]:
     return [hits / tries for hits, tries in zip(accepted, proposed, strict=False) if tries]
 
 
-def accept_length(cells: Iterable[Cell]) -> Estimate | None:
+def _widest_round(cells: Sequence[Cell], max_tokens: int) -> int:
+    """The most tokens that a round can give. Where no depth is told, only the reply bounds it."""
+    drafts = [cell.drafts for cell in cells if cell.drafts]
+    depth = max(len(each.proposed_by_position) for each in drafts)
+    return min(depth + 1 if depth else max_tokens, max_tokens - 1)
+
+
+def accept_length(cells: Sequence[Cell], max_tokens: int) -> Estimate | None:
     """Tokens per round. A reply's first token comes from the prefill, not from a round."""
     counts = [
         (sum(tokens - 1 for tokens in cell.tokens if tokens), cell.drafts.rounds)
         for cell in cells
         if cell.drafts
     ]
-    return ratio_of_sums([[n for n, _ in counts]], [[rounds for _, rounds in counts]])
+    length = ratio_of_sums([[n for n, _ in counts]], [[rounds for _, rounds in counts]])
+    return length and length.within(1.0, float(_widest_round(cells, max_tokens)))
 
 
 def _served(cell: Cell) -> list[tuple[int, float, float]]:
@@ -108,7 +130,7 @@ def _percentile(values: Sequence[float], percent: int) -> float | None:
     return float(np.percentile(values, percent)) if values else None
 
 
-def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
+def _row(point: Point, arm: str, cells: list[Cell], max_tokens: int) -> Row:
     served = [request for cell in cells for request in _served(cell)]
     ttft = [first for _, first, _ in served]
     latencies = [last for _, _, last in served]
@@ -137,7 +159,7 @@ def _row(point: Point, arm: str, cells: list[Cell]) -> Row:
         first_token_ms_p99=_percentile(ttft, 99),
         per_token_ms_median=_percentile(tpot, 50),
         per_token_ms_p99=_percentile(tpot, 99),
-        accept_length=accept_length(cells),
+        accept_length=accept_length(cells, max_tokens),
         mean_depth=quotient(
             sum(sum(each.proposed_by_position) for each in with_depth),
             sum(each.rounds for each in with_depth),
@@ -179,7 +201,12 @@ def _compare(row: Row, pairs: Pairs) -> None:
     row.ratio = _speed_ratio([ours], [theirs])
     # A server that refuses work can look fast, so no winner is named.
     failed = any(cell.failed for cell in (*ours, *theirs))
-    row.verdict = FAILED if failed or not row.ratio else row.ratio.verdict
+    if failed or not row.ratio:
+        row.verdict = FAILED
+    elif len(pairs) < MIN_REPEATS or row.ratio.verdict == UNKNOWN:
+        row.verdict, row.repeats_needed = UNKNOWN, repeats_needed(row.ratio, len(pairs))
+    else:
+        row.verdict = row.ratio.verdict
     median_ttfts = [
         [_percentile([first for _, first, _ in _served(cell)], 50) or 0 for cell in cells]
         for cells in (ours, theirs)
@@ -208,7 +235,7 @@ def _point_rows(results: Results, point: Point, cells: list[Cell]) -> list[Row]:
     rows, pairs = [], {}
     for arm in results.settings.arms:
         if own := [cell for cell in cells if cell.arm == arm.name]:
-            rows.append(_row(point, arm.name, own))
+            rows.append(_row(point, arm.name, own, results.settings.max_tokens))
             pairs[arm.name] = {
                 cell.repeat: (cell, baselines[cell.group, cell.repeat])
                 for cell in own

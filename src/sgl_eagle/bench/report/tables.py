@@ -61,7 +61,7 @@ def _table(rows: Sequence[Row], columns: dict[str, Column]) -> Table:
 
 
 def _against_best(row: Row) -> str | None:
-    ratio = row.ratio_to_best_other
+    ratio = row.shown(row.ratio_to_best_other)
     return f"{_show(ratio)} of {row.best_other}" if ratio else None
 
 
@@ -76,7 +76,7 @@ def speed_table(rows: Sequence[Row], baseline: str) -> Table:
         columns["in flight"] = lambda row: row.mean_in_flight
         columns["latency ms, p50 / p99"] = lambda row: (row.latency_ms_median, row.latency_ms_p99)
     columns |= {
-        f"{ratio} {baseline}": lambda row: row.ratio,
+        f"{ratio} {baseline}": lambda row: row.shown(row.ratio),
         "verdict": lambda row: row.verdict,
         f"{ratio} best other": _against_best,
         "equal outputs": lambda row: (row.equal_outputs, row.compared_outputs),
@@ -88,7 +88,7 @@ def speed_table(rows: Sequence[Row], baseline: str) -> Table:
 def latency_table(rows: Sequence[Row], baseline: str) -> Table:
     columns: dict[str, Column] = {
         "TTFT ms, p50 / p99": lambda row: (row.first_token_ms_median, row.first_token_ms_p99),
-        f"TTFT to {baseline}": lambda row: row.first_token_ratio,
+        f"TTFT to {baseline}": lambda row: row.shown(row.first_token_ratio),
         "TPOT ms, p50 / p99": lambda row: (row.per_token_ms_median, row.per_token_ms_p99),
         "accept length": lambda row: row.accept_length,
         "mean depth": lambda row: row.mean_depth,
