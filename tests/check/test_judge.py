@@ -4,6 +4,7 @@ import pytest
 
 from sgl_eagle.check.evidence import Evidence, Exchange, ServedModel
 from sgl_eagle.check.judge import judge
+from sgl_eagle.client.metrics import SpeculationState
 from sgl_eagle.client.replies import OUT_OF_TIME, DraftCounts, Reply
 
 BOTH = ("reasoning", "reasoning_content")
@@ -205,5 +206,5 @@ def test_the_accept_length_is_reported_and_never_fails(drafts, length, status):
     report = verdict(reply("5"), drafts=drafts)
     assert (report.accept_length, report.checks["speculation"].status) == (length, status)
     assert not report.failed
-    report = verdict(reply("5"), drafts=drafts, drafter_looks_wrong=True)
+    report = verdict(reply("5"), drafts=drafts, speculation=SpeculationState(True))
     assert (report.accept_length, report.checks["speculation"].status) == (length, "warn")

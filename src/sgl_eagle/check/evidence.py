@@ -1,7 +1,10 @@
 """What the probe found out about a server, as plain records for the judge."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from sgl_eagle.client.http import RequestError
+from sgl_eagle.client.metrics import SpeculationState
 from sgl_eagle.client.models import ModelCard
 from sgl_eagle.client.replies import DraftCounts, Reply
 from sgl_eagle.common.errors import UsageError
@@ -28,6 +31,17 @@ class Exchange:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """One request that uses a feature, and its reply or its error."""
+
+    feature: str
+    is_streamed: bool
+    reply: Reply = field(default_factory=Reply)
+    calls: list[tuple[str, Any]] = field(default_factory=list)  # each one's name and arguments
+    error: RequestError | None = None
+
+
+@dataclass(frozen=True)
 class Evidence:
     url: str
     served: ServedModel
@@ -37,7 +51,16 @@ class Evidence:
     rendered: str | None = None  # the first prompt in its chat template, if the server tells
     parser: str | None = None  # the reasoning parser in use, if the server tells
     drafts: DraftCounts = field(default_factory=DraftCounts)
-    drafter_looks_wrong: bool = False  # the server's own verdict, which copy drafts cannot hide
+    speculation: SpeculationState = field(default_factory=SpeculationState)
+    tool_parser: str | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def token_limit(self) -> str:
+        """What to raise for longer replies."""
+        context = self.served.context
+        at_most = context is not None and self.max_tokens >= context // 2
+        return "the context length of the server" if at_most else "--max-tokens"
 
     @property
     def replies(self) -> list[Reply]:

@@ -1,12 +1,13 @@
 """From evidence to verdicts. Each check is a pure function, and each failure states its fix."""
 
 from sgl_eagle.check.evidence import Evidence, Exchange
-from sgl_eagle.check.report import CheckReport, Verdict
+from sgl_eagle.check.features import judge_features
+from sgl_eagle.check.report import SEE_LOG, CheckReport, Verdict, quote
+from sgl_eagle.check.speculation import accept_length, judge_speculation
 from sgl_eagle.check.tags import opens_thinking, parser_for, tags_in, unbalanced
 from sgl_eagle.client.http import RequestError
 from sgl_eagle.client.replies import OUT_OF_TIME, REASONING_FIELDS, Reply
 
-_SEE_LOG = "Read the server's log, and check again once it is ready."
 _FIX_STREAMING = (
     "Ask for whole replies, or serve with sgl-eagle, whose parsers stream the same text."
 )
@@ -20,10 +21,18 @@ def judge(evidence: Evidence) -> CheckReport:
         "answers": _answers(evidence),
         "truncation": _truncation(evidence),
         "streaming": _streaming(evidence),
-        "speculation": _speculation(evidence),
+        **judge_features(evidence),
+        "speculation": judge_speculation(evidence),
     }
-    model = evidence.served.model
-    return CheckReport(evidence.url, checks, model, _fields(evidence), _accept_length(evidence))
+    return CheckReport(
+        evidence.url,
+        checks,
+        evidence.served.model,
+        _fields(evidence),
+        accept_length(evidence),
+        evidence.speculation.estimated_speedup,
+        evidence.speculation.depth_reason,
+    )
 
 
 def judge_error(url: str, error: RequestError) -> CheckReport:
@@ -39,13 +48,8 @@ def judge_error(url: str, error: RequestError) -> CheckReport:
     elif error.status in (400, 422):
         fix = "Correct what the server names. It must serve a chat model with a chat template."
     else:
-        fix = _SEE_LOG
+        fix = SEE_LOG
     return CheckReport(url, {"health": Verdict("fail", str(error), fix)})
-
-
-def _quote(text: str, around: int = 0) -> str:
-    start = max(around - 30, 0)
-    return f"{'...' * (start > 0)}{text[start : start + 70]!r}{'...' * (len(text) > start + 70)}"
 
 
 def _tally(some: list[Reply], evidence: Evidence) -> str:
@@ -75,11 +79,11 @@ def _parser_fix(evidence: Evidence) -> str:
 
 def _health(evidence: Evidence) -> Verdict:
     if evidence.unhealthy:
-        return Verdict("fail", evidence.unhealthy, _SEE_LOG)
+        return Verdict("fail", evidence.unhealthy, SEE_LOG)
     replies = evidence.replies
     if odd := [r for r in replies if r.finish not in ("stop", "length", OUT_OF_TIME)]:
         detail = f"{_tally(odd, evidence)} ended with the finish reason {odd[0].finish!r}"
-        return Verdict("fail", detail, _SEE_LOG)
+        return Verdict("fail", detail, SEE_LOG)
     return Verdict("ok", f"{evidence.served.model} gave {len(replies)} replies")
 
 
@@ -113,7 +117,7 @@ def _no_reasoning(evidence: Evidence) -> Verdict:
             return Verdict("warn", detail, "Check again with a --prompt that needs thought.")
         detail = (
             "thinking is in `content`: the prompt opens a think block, and no reasoning field is "
-            f"set: {_quote(written[0].content)}"
+            f"set: {quote(written[0].content)}"
         )
         return Verdict("fail", detail, _parser_fix(evidence))
     if not finished:
@@ -129,7 +133,7 @@ def _tags(evidence: Evidence) -> Verdict:
         if tags := tags_in(text):
             # A reply that was cut off may have been about to close its block.
             kind = "unbalanced" if reply.finished and unbalanced(text) else "leaked"
-            detail = f"{kind} {' '.join(tags)} in {where}: {_quote(text, text.find(tags[0]))}"
+            detail = f"{kind} {' '.join(tags)} in {where}: {quote(text, text.find(tags[0]))}"
             return Verdict("fail", detail, _parser_fix(evidence))
     return Verdict("ok", "no think tag or channel token in any text")
 
@@ -156,7 +160,7 @@ def _answers(evidence: Evidence) -> Verdict:
             "thinking. If the model does not think, restart with no --reasoning-parser "
             "(on sgl-eagle, with --reasoning-parser none)."
         )
-    return Verdict("fail", f"{detail}; all the text is reasoning: {_quote(swallowed)}", fix)
+    return Verdict("fail", f"{detail}; all the text is reasoning: {quote(swallowed)}", fix)
 
 
 def _truncation(evidence: Evidence) -> Verdict:
@@ -169,10 +173,7 @@ def _truncation(evidence: Evidence) -> Verdict:
     if any(reply.finish == OUT_OF_TIME for reply in cut):
         limit, fix = "the time limit", "Raise --timeout, or check when the server is less busy."
     else:
-        limit = f"the limit of {evidence.max_tokens} tokens"
-        context = evidence.served.context
-        at_most = context is not None and evidence.max_tokens >= context // 2
-        fix = f"Raise {'the context length of the server' if at_most else '--max-tokens'}."
+        limit, fix = f"the limit of {evidence.max_tokens} tokens", f"Raise {evidence.token_limit}."
     detail = f"{_tally(cut, evidence)} were cut off by {limit}"
     if thinking := sum(bool(reply.thoughts) and not reply.content.strip() for reply in cut):
         detail += f", {thinking} of them while thinking"
@@ -208,7 +209,7 @@ def _difference(streamed: Reply, whole: Reply) -> str:
     at = next(
         (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
     )
-    return f"{name} is {_quote(a, at)} streamed and {_quote(b, at)} whole"
+    return f"{name} is {quote(a, at)} streamed and {quote(b, at)} whole"
 
 
 def _comparable(exchanges: list[Exchange]) -> list[tuple[Reply, Reply]]:
@@ -239,23 +240,3 @@ def _streaming(evidence: Evidence) -> Verdict:
         f"cause: {_difference(*differing[0])}"
     )
     return Verdict("warn", detail)
-
-
-def _accept_length(evidence: Evidence) -> float | None:
-    drafts = evidence.drafts
-    return drafts.tokens / drafts.rounds if drafts.rounds > 0 and drafts.proposed > 0 else None
-
-
-def _speculation(evidence: Evidence) -> Verdict:
-    drafts, length = evidence.drafts, _accept_length(evidence)
-    remedy = "Use a drafter that was trained for this model, or none."
-    if evidence.drafter_looks_wrong:
-        return Verdict("warn", "the server finds its drafter almost never right", remedy)
-    if length is None:
-        return Verdict("skip", "the server reported no drafts for these requests")
-    detail = f"accept length {length:.2f} over {drafts.rounds} rounds"
-    # Undrafted rounds lower the accept length too, so only the acceptance rate blames the drafter.
-    if length < 1.1 and drafts.proposed >= 50 and drafts.accepted < 0.02 * drafts.proposed:
-        detail += f": {drafts.accepted} of {drafts.proposed} drafts were accepted"
-        return Verdict("warn", detail, remedy)
-    return Verdict("ok", detail)

@@ -1,19 +1,22 @@
 """Ask a server a few short questions, streamed and whole (non-streamed), within one time limit.
 
 The streams go first, because a stream that is cut short still leaves evidence. They also show how
-long a whole reply the server can write in the time that is left.
+long a whole reply the server can write in the time that is left. A forced tool call and a JSON
+schema go last, so that they take no time from the checks that can fail.
 """
 
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sgl_eagle.check.evidence import Evidence, Exchange, ServedModel, choose_model
+from sgl_eagle.check.evidence import Attempt, Evidence, Exchange, ServedModel, choose_model
+from sgl_eagle.check.features import FEATURES, QUESTION
 from sgl_eagle.client.http import Client, RequestError, for_each
-from sgl_eagle.client.metrics import read_metrics
+from sgl_eagle.client.metrics import SpeculationState, read_metrics, read_speculation
 from sgl_eagle.client.models import MODELS, read_models
 from sgl_eagle.client.replies import (
     CHAT,
@@ -22,6 +25,7 @@ from sgl_eagle.client.replies import (
     DraftCounts,
     Reply,
     expecting_openai_format,
+    read_calls,
     read_stream,
     read_whole,
 )
@@ -51,6 +55,7 @@ class ProbeSettings:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_tokens: int = 2048
     timeout: float = 50  # seconds, for the whole check
+    features: bool = False  # whether to try a forced tool call and a JSON schema too
 
 
 async def probe(url: str, settings: ProbeSettings, api_key: str | None = None) -> Evidence:
@@ -73,11 +78,12 @@ class _Probe:
         self._max_tokens = self._settings.max_tokens
         if served.context:
             self._max_tokens = min(self._max_tokens, served.context // 2)
-        unhealthy, rendered, parser, before = await asyncio.gather(
+        unhealthy, rendered, parsers, before, earlier = await asyncio.gather(
             self._optional(self._health()),
             self._optional(self._render()),
-            self._optional(self._parser()),
+            self._optional(self._parsers()),
             self._optional(self._counters()),
+            self._optional(self._speculation()),  # The prompts may leave no time to ask again.
         )
         exchanges = await self._ask_prompts()
         drafts = functools.reduce(
@@ -85,6 +91,11 @@ class _Probe:
         )
         if before is not None and (after := await self._optional(self._counters())):
             drafts = after.plus(before, -1)
+        speculation = await self._optional(self._speculation()) or earlier or SpeculationState()
+        attempts = await self._try_features() if self._settings.features else []
+        if any(each.error for each in attempts):
+            unhealthy = unhealthy or await self._optional(self._health(must_answer=True))
+        parser, tool_parser = parsers or (None, None)
         return Evidence(
             self._client.url,
             served,
@@ -94,7 +105,9 @@ class _Probe:
             rendered,
             parser,
             drafts,
-            bool(await self._optional(self._drafter_looks_wrong())),
+            speculation,
+            tool_parser,
+            attempts,
         )
 
     def _timed_out(self, route: str, what: str, seconds: float) -> RequestError:
@@ -121,11 +134,11 @@ class _Probe:
                 return await lookup
         return None
 
-    async def _health(self) -> str | None:
+    async def _health(self, must_answer: bool = False) -> str | None:
         try:
             await self._client.text("/health")
         except RequestError as error:
-            if (error.status or 0) >= 500:
+            if must_answer if error.status is None else error.status >= 500:
                 return str(error)
         return None
 
@@ -140,22 +153,23 @@ class _Probe:
         text = reply.get("text") or reply["prompt"]  # SGLang says "text", and the others "prompt".
         return text if isinstance(text, str) else None
 
-    async def _parser(self) -> str | None:
+    async def _parsers(self) -> list[str | None] | None:
+        """The reasoning parser and the tool parser."""
         if self._served.engine != "sglang":
             return None
-        name = (await self._client.get("/model_info"))["reasoning_parser"]
-        return None if name in (None, "none") else str(name)
+        info = await self._client.get("/model_info")
+        names = info.get("reasoning_parser"), info.get("tool_call_parser")
+        return [None if name in (None, "none") else str(name) for name in names]
 
     async def _counters(self) -> DraftCounts | None:
         if self._served.engine not in ("vllm", "llamacpp"):
             return None
         return read_metrics(await self._client.text("/metrics"))
 
-    async def _drafter_looks_wrong(self) -> bool:
+    async def _speculation(self) -> SpeculationState | None:
         if self._served.engine != "sglang":
-            return False
-        states = (await self._client.get("/server_info"))["internal_states"]
-        return any(state["speculation"]["drafter_looks_wrong"] for state in states)
+            return None
+        return read_speculation(await self._client.get("/server_info"))
 
     def _chat(self, prompt: str) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -203,6 +217,31 @@ class _Probe:
         if not whole:
             raise self._timed_out(CHAT, "whole reply", seconds)
         return [Exchange(prompt, streamed[prompt], whole.get(prompt)) for prompt in prompts]
+
+    async def _try_features(self) -> list[Attempt]:
+        ways = itertools.product(FEATURES, (True, False))
+        return await asyncio.gather(*itertools.starmap(self._attempt, ways))
+
+    async def _attempt(self, feature: str, is_streamed: bool) -> Attempt:
+        body = self._request(QUESTION, self._max_tokens)
+        body |= FEATURES[feature] | {"stream": is_streamed}
+        bodies: list[Any] = []
+        complete = False
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(self._end):
+                    if is_streamed:
+                        async for event in self._client.stream(CHAT, body):
+                            bodies.append(event)
+                    else:
+                        bodies.append(await self._client.post(CHAT, body))
+                    complete = True
+            with expecting_openai_format(self._client.url + CHAT, bodies):
+                is_whole = complete and not is_streamed
+                reply = read_whole(bodies[0]) if is_whole else read_stream(bodies, complete)
+                return Attempt(feature, is_streamed, reply, read_calls(bodies, is_streamed))
+        except RequestError as error:
+            return Attempt(feature, is_streamed, error=error)
 
     async def _within_share(
         self, share: float, prompts: list[str], work: Callable[[str], Awaitable[None]]

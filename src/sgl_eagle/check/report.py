@@ -5,6 +5,13 @@ from typing import Any, Literal
 
 Status = Literal["ok", "skip", "warn", "fail"]
 
+SEE_LOG = "Read the server's log, and check again once it is ready."
+
+
+def quote(text: str, around: int = 0) -> str:
+    start = max(around - 30, 0)
+    return f"{'...' * (start > 0)}{text[start : start + 70]!r}{'...' * (len(text) > start + 70)}"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -20,6 +27,8 @@ class CheckReport:
     model: str | None = None
     reasoning_fields: list[str] = field(default_factory=list)
     accept_length: float | None = None
+    estimated_speedup: float | None = None
+    depth_reason: str | None = None
 
     @property
     def failed(self) -> list[str]:

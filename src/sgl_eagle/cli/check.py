@@ -61,7 +61,8 @@ def _settings(arguments: argparse.Namespace) -> ProbeSettings:
     if not all(prompt.strip() for prompt in prompts):
         raise UsageError("--prompt must not be empty")
     kwargs = _template_kwargs(arguments.chat_template_kwargs)
-    return ProbeSettings(arguments.model, prompts, kwargs, arguments.max_tokens, arguments.timeout)
+    limits = arguments.max_tokens, arguments.timeout
+    return ProbeSettings(arguments.model, prompts, kwargs, *limits, features=True)
 
 
 def run(argv: Sequence[str]) -> int:

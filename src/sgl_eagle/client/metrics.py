@@ -8,6 +8,7 @@
 """
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,6 +22,37 @@ _TOTALS = {
     "spec_decode_num_accepted_tokens_total": "accepted_tokens",
 }
 _BY_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
+
+
+@dataclass(frozen=True)
+class SpeculationState:
+    """What sgl-eagle says of its own speculation. Other servers and older releases say less."""
+
+    drafter_looks_wrong: bool = False
+    # The drafter's own since the start, which accepted copies cannot hide.
+    first_drafts: int = 0
+    accepted_first_drafts: int = 0
+    # For the load of the last decode round.
+    estimated_speedup: float | None = None
+    depth_reason: str | None = None
+
+
+def read_speculation(server_info: dict[str, Any]) -> SpeculationState:
+    """Counts are summed over data-parallel ranks, and the estimate is the lowest of theirs."""
+    ranks = [each for s in server_info["internal_states"] if (each := s.get("speculation"))]
+    counts = [rank["first_drafts"] for rank in ranks if "first_drafts" in rank]
+    estimates = [
+        (float(rank["estimated_speedup"]), rank.get("depth_reason"))
+        for rank in ranks
+        if rank.get("estimated_speedup") is not None
+    ]
+    reason = next(filter(None, (rank.get("depth_reason") for rank in ranks)), None)
+    return SpeculationState(
+        any(rank.get("drafter_looks_wrong") for rank in ranks),
+        sum(int(each["proposed"]) for each in counts),
+        sum(int(each["accepted"]) for each in counts),
+        *min(estimates, key=lambda each: each[0], default=(None, reason)),
+    )
 
 
 def sglang_counters(server_info: dict[str, Any]) -> Counter:

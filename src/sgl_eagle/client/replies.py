@@ -122,6 +122,16 @@ def read_tool_calls(pieces: list[Any]) -> list[tuple[str, Any]]:
     return list(calls.values())
 
 
+def read_calls(bodies: list[Any], is_streamed: bool) -> list[tuple[str, Any]]:
+    """The tool calls in a stream's events, or in the one body of a whole reply."""
+    choices = [choice for body in bodies for choice in body.get("choices") or []]
+    key = "delta" if is_streamed else "message"
+    pieces = [piece for choice in choices for piece in choice[key].get("tool_calls") or []]
+    if not is_streamed:  # Each is a call of its own, and need have no index.
+        pieces = [{**piece, "index": index} for index, piece in enumerate(pieces)]
+    return read_tool_calls(pieces)
+
+
 def read_cached_tokens(body: Any) -> int | None:
     """The prompt tokens that came from the prefix cache, if this reply or event tells."""
     details = (body.get("usage") or {}).get("prompt_tokens_details") or {}

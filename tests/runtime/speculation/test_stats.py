@@ -15,6 +15,7 @@ def test_a_position_counts_only_the_rounds_that_drafted_it():
         "proposed_by_position": [5, 4, 4],
         "accepted_by_position": [4, 2, 1],
         "drafter_looks_wrong": False,
+        "first_drafts": {"proposed": 0, "accepted": 0},
         "by_source": {source: {"rounds": 0, "proposed": 0, "accepted": 0} for source in SOURCES},
     }
 
@@ -30,6 +31,7 @@ def test_only_its_own_first_drafts_can_make_a_drafter_look_wrong():
     assert stats.drafter_looks_wrong
     stats.record_first_drafts([True] * 10)
     assert not stats.drafter_looks_wrong
+    assert stats.summary()["first_drafts"] == {"proposed": 42, "accepted": 11}
 
 
 @pytest.mark.parametrize(

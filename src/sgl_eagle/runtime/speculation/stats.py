@@ -78,6 +78,10 @@ class RoundStats:
             "proposed_by_position": self._by_position(self.rounds),
             "accepted_by_position": self._by_position(self.accepted),
             "drafter_looks_wrong": self.drafter_looks_wrong,
+            "first_drafts": {
+                "proposed": self._first_drafts.total(),
+                "accepted": self._first_drafts[True],
+            },
             "by_source": {
                 source: {name: counts[name] for name in ("rounds", "proposed", "accepted")}
                 for source, counts in self.by_source.items()
