@@ -119,7 +119,8 @@ def advise(results: Results, rows: Sequence[Row]) -> Advice:
             findings,
             None,
             f"There are {NOT_ENOUGH} how to serve, so keep the default. To find out, sweep again "
-            f"with --repeats {repeats} and another --out. Longer replies need fewer repeats",
+            f"with --repeats {repeats} and another --out. It takes fewer with a higher "
+            "--max-tokens, and with nothing else running",
         )
     arm, threshold = (best.arm, best.threshold) if best else (baseline, None)
     return Advice(findings, _serve_line(results, arm, threshold), reason)
