@@ -1,5 +1,6 @@
 """Models on disk: finding one by folder or Hugging Face id, and reading its files without torch."""
 
+import errno
 import json
 import math
 import os
@@ -17,6 +18,23 @@ _WEIGHT_FORMATS = ["*.safetensors", "*.bin", "*.pt"]
 _OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "training_args.bin"]
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 DOWNLOAD_AGAIN = "Download or copy it again."
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EIO)
+
+
+class StorageError(SglEagleError):
+    """A download failed on this machine's side, so asking the hub in another way is no use."""
+
+
+def storage_advice(failure: str) -> str | None:
+    """What to do if a download's failure names a fault of the disk.
+
+    It goes by the text, as that is all that pip and the hub's Xet client, in Rust, pass on.
+    """
+    for codes, advice in ((_NO_ROOM, "Free some space"), (_NOT_WRITABLE, "Make it writable")):
+        if any(os.strerror(code) in failure for code in codes):
+            return advice
+    return None
 
 
 @dataclass(frozen=True)
@@ -72,10 +90,17 @@ class Model:
         patterns = {"allow_patterns": wanted, "ignore_patterns": _OTHER_COPIES}
         try:
             return Path(replace(self, revision=commit)._from_hub("snapshot_download", **patterns))
-        except SglEagleError:
+        except StorageError:
+            raise
+        except SglEagleError as first:
             # With the hub out of reach, the client turns to its cache only for a branch or a tag.
             offline = {"local_files_only": True} if self.revision == commit else {}
-            return Path(self._from_hub("snapshot_download", **patterns, **offline))
+            try:
+                return Path(self._from_hub("snapshot_download", **patterns, **offline))
+            except SglEagleError:
+                if offline:  # That the cache lacks the files is no cause.
+                    raise first from None
+                raise
 
     def _from_hub(self, function: str, **arguments: Any) -> str:
         import huggingface_hub
@@ -85,11 +110,35 @@ class Model:
                 self.name, revision=self.revision, cache_dir=self.download_dir, **arguments
             )
         except Exception as error:  # The hub's client raises its HTTP library's errors too.
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise SglEagleError(
-                f"the {self.role} {self.name} is not a folder here, and Hugging Face did not "
-                f"give it: {cause}\nCheck the name. For a gated or private model, set HF_TOKEN."
-            ) from None
+            raise self._download_error(error) from None
+
+    def _download_error(self, error: Exception) -> SglEagleError:
+        from huggingface_hub import constants, errors
+
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        status = next((each.status_code for each in responses if each is not None), None)
+        remote = status or isinstance(error, errors.EntryNotFoundError)
+        if not remote and (advice := storage_advice(str(error))):
+            return StorageError(
+                f"cannot save the {self.role} {self.name} in "
+                f"{self.download_dir or constants.HF_HUB_CACHE}: {error}\n"
+                f"{advice}, or choose another folder with --download-dir or HF_HUB_CACHE."
+            )
+        if constants.HF_HUB_OFFLINE:
+            advice = "HF_HUB_OFFLINE is set, and the cache lacks it. Unset that to download it."
+        elif isinstance(error, errors.RevisionNotFoundError):
+            advice = f"It has no revision {self.revision}."
+        elif status in (401, 403) or isinstance(error, errors.RepositoryNotFoundError):
+            advice = "Check the name. For a gated or private model, set HF_TOKEN."
+        elif status == 404 or isinstance(error, errors.HFValidationError):
+            advice = "Check the name, and that the repository holds a config.json."
+        else:
+            advice = "Check the network, and any proxy or HF_ENDPOINT. Then try again."
+        return SglEagleError(
+            f"the {self.role} {self.name} is not a folder here, and Hugging Face did not give it: "
+            f"{cause}\n{advice}"
+        )
 
 
 def has_weights(folder: Path) -> bool:
