@@ -5,8 +5,13 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from sgl_eagle.cli.main import main
+from sgl_eagle.doctor.gpus import diagnose_gpus
+from sgl_eagle.doctor.software import Software
 from sgl_eagle.launch import hardware
 from sgl_eagle.launch.hardware import Link, detect_hardware
+from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.plan import make_plan
 
 
 @pytest.fixture
@@ -88,6 +93,53 @@ def test_a_broken_driver_is_told_from_no_gpu(nvml, monkeypatch, code, on_pci_bus
     found = detect_hardware()
     assert found.gpus == ()
     assert fault in found.fault if fault else found.fault is None
+
+
+def deny(monkeypatch, indices, code=pynvml.NVML_ERROR_NO_PERMISSION, call="DeviceGetHandleByIndex"):
+    allowed = getattr(pynvml, f"nvml{call}")
+
+    def answer(*index):
+        if not index or index[0] in indices:
+            raise pynvml.NVMLError(code)
+        return allowed(*index)
+
+    monkeypatch.setattr(pynvml, f"nvml{call}", answer)
+
+
+@pytest.mark.parametrize(
+    ("failure", "named"),
+    [
+        (([0, 1, 2, 3],), "GPU 0 (Insufficient Permissions), GPU 1"),
+        (([2],), "GPU 2 (Insufficient Permissions). "),
+        (([1], pynvml.NVML_ERROR_GPU_IS_LOST), "GPU 1 (GPU is lost)"),
+        (([1], pynvml.NVML_ERROR_GPU_IS_LOST, "DeviceGetName"), "GPU 1 (GPU is lost)"),
+        (([], pynvml.NVML_ERROR_NO_PERMISSION, "Init"), "GPUs (Insufficient Permissions)"),
+    ],
+)
+def test_a_gpu_that_does_not_open_is_an_error_that_names_it(
+    nvml, monkeypatch, capsys, failure, named
+):
+    deny(monkeypatch, *failure)
+    for flags in ([], ["--device=cuda"], ["--hardware=b200"], ["--dry-run"]):
+        assert main(["serve", *flags]) == 1
+        assert named in capsys.readouterr().err
+    found = detect_hardware()
+    (diagnosis,) = diagnose_gpus(found, Software())
+    assert (diagnosis.status, named.rstrip(". ") in diagnosis.found) == ("fail", True)
+    assert diagnosis.found.endswith("starts only with --device cpu")
+    for flag in ("--device=cpu", "--hardware=cpu"):
+        assert make_plan(parse_options([flag]), found).on_cpu
+
+
+def test_the_gpus_that_open_can_be_chosen(nvml, monkeypatch):
+    deny(monkeypatch, [0, 1])
+    assert detect_hardware().fault.endswith("set CUDA_VISIBLE_DEVICES=GPU-2abc,GPU-3abc.")
+    for visible in ("GPU-2abc,GPU-3abc", "0,1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        found = detect_hardware()
+        assert ([gpu.name for gpu in found.gpus], found.fault) == (["GPU 2", "GPU 3"], None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-2abc,GPU-0abc")
+    assert detect_hardware().gpu_unopened
 
 
 def test_the_bus_shows_a_gpu_and_not_a_switch(tmp_path):

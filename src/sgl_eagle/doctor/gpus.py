@@ -62,7 +62,8 @@ def _interconnect(link: Link) -> Diagnosis:
 def diagnose_gpus(hardware: Hardware, software: Software) -> Iterator[Diagnosis]:
     if hardware.fault:
         found, _, fix = hardware.fault.partition(". ")
-        yield Diagnosis("GPUs", f"{found}, so `serve` would use the CPU", "fail", fix)
+        outcome = "starts only with --device cpu" if hardware.gpu_unopened else "would use the CPU"
+        yield Diagnosis("GPUs", f"{found}, so `serve` {outcome}", "fail", fix)
     elif not hardware.gpus and hardware.cuda_packages:
         found = "none, though the CUDA packages are installed. `serve` would use the CPU"
         yield Diagnosis("GPUs", found, "warn", "In Docker, pass --gpus all.")

@@ -43,10 +43,36 @@ class Hardware:
     driver_cuda: tuple[int, int] | None = None
     # Why the machine's NVIDIA GPUs cannot be used, and the fix.
     fault: str | None = None
+    # Whether the fault is a GPU that is there and does not open. The CPU is then no default.
+    gpu_unopened: bool = False
 
     def describe_gpus(self) -> str:
         names = [gpu.name for gpu in self.gpus]
         return " and ".join(f"{names.count(name)}x {name}" for name in dict.fromkeys(names))
+
+
+def _open_all() -> tuple[list[object], list[str]]:
+    """The GPUs that open, which alone CUDA numbers, and each other one with its error."""
+    handles, failures = [], []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            pynvml.nvmlDeviceGetName(handle)  # A GPU that has fallen off the bus may fail only now.
+            handles.append(handle)
+        except pynvml.NVMLError as error:
+            failures.append(f"GPU {index} ({error})")
+    return handles, failures
+
+
+def _unopened(host: Hardware, failures: list[str], others: list[object]) -> Hardware:
+    fault = (
+        f"cannot open NVIDIA {', '.join(failures)}. Check that nvidia-smi works, and that this "
+        "user and container may use /dev/nvidia*."
+    )
+    if others:
+        uuids = ",".join(map(pynvml.nvmlDeviceGetUUID, others))
+        fault += f" To use only the other GPUs, set CUDA_VISIBLE_DEVICES={uuids}."
+    return replace(host, fault=fault, gpu_unopened=True)
 
 
 def _visible(handles: list[object]) -> list[object]:
@@ -146,12 +172,16 @@ def _driver_cuda() -> tuple[int, int]:
 def detect_hardware() -> Hardware:
     cuda_packages = all(find_spec(name) for name in ("flashinfer", "sgl_kernel"))
     host = Hardware((), cuda_packages, free_memory())
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None and chosen.strip() in ("", "-1"):
         return host
     try:
         pynvml.nvmlInit()
-        every = [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
+        every, failures = _open_all()
         handles = _visible(every)
+        # A cluster's job is denied the GPUs of other jobs, and is told which are its own.
+        if failures and (chosen is None or len(handles) < len(chosen.split(","))):
+            return _unopened(host, failures, every)
         if every and not handles:
             fault = f"CUDA_VISIBLE_DEVICES names none of the {len(every)} GPUs. Fix or unset it."
             return replace(host, fault=fault)
@@ -163,4 +193,6 @@ def detect_hardware() -> Hardware:
             driver_cuda=_driver_cuda(),
         )
     except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+            return _unopened(host, [f"GPUs ({error})"], [])
         return replace(host, fault=_fault(error))

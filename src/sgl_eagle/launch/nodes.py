@@ -26,6 +26,8 @@ def named_node(name: str, found: Hardware, dry_run: bool) -> Hardware:
         raise UsageError(f"unknown --hardware {name}. It takes {NODE_NAMES}.")
     (gpu, link), count = _GPU_TYPES[match[1]], int(match[2] or 1)
     is_this_machine = sum(each.sm == gpu.sm for each in found.gpus) >= count
+    if not dry_run and found.fault:
+        raise SglEagleError(f"--hardware {name}, but {found.fault}")
     if not dry_run and not is_this_machine:
         raise SglEagleError(
             f"--hardware {name} means {count} sm_{gpu.sm} GPUs, and this machine has "

@@ -121,6 +121,13 @@ def target_model(options: Options) -> Model:
     return Model(options.model or DEFAULT_MODEL, "model", options.revision, options.download_dir)
 
 
+def drafter_model(plan: Plan) -> Model | None:
+    """None if there is no drafter, or it is the built-in one."""
+    if plan.drafter is None or plan.drafter == BUILTIN_DRAFTER:
+        return None
+    return Model(plan.drafter, "drafter", plan.options.drafter_revision, plan.options.download_dir)
+
+
 def _device(options: Options, hardware: Hardware) -> tuple[bool, str]:
     """Whether to serve on the CPU, and the choice in words."""
     if options.device == "cpu" or (options.device is None and options.hardware == "cpu"):
@@ -131,6 +138,8 @@ def _device(options: Options, hardware: Hardware) -> tuple[bool, str]:
         if options.device is not None:
             cause = hardware.fault or "no NVIDIA GPU was found"
             raise SglEagleError(f"--device {options.device}, but {cause}")
+        if hardware.gpu_unopened:
+            raise SglEagleError(f"{hardware.fault} To use the CPU, pass --device cpu.")
         return True, "CPU with the portable backend, because no NVIDIA GPU was found"
     found = hardware.describe_gpus()
     if not hardware.cuda_packages:
