@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
+from sgl_eagle.common.keys import environment_key
 from sgl_eagle.launch.preflight import free_port
 
 ON_GPU = torch.cuda.is_available()
@@ -41,6 +42,8 @@ class BundleServer:
         self._http = requests.Session()
         self._http.trust_env = False
         self._http.headers["Connection"] = "close"
+        if key := environment_key():
+            self._http.headers["Authorization"] = f"Bearer {key}"
         # On a busy machine, the first request for the metrics can get status 503.
         self._http.mount("http://", HTTPAdapter(max_retries=Retry(5, status_forcelist=[503])))
         flags = [*flags, *(GPU_FLAGS if ON_GPU else CPU_FLAGS), f"--port={port}"]

@@ -15,13 +15,14 @@ from sgl_eagle.client.http import Client
 from sgl_eagle.client.prompts import read_prompts
 from sgl_eagle.client.replies import CHAT, read_meta_info
 from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.keys import environment_key
 from sgl_eagle.common.script import run_script
 
 
 async def measure(url: str, file: Path, max_tokens: int) -> str:
     settings = {"max_tokens": max_tokens, "temperature": 0, "return_meta_info": True}
     bodies = [settings | prompt.body() for prompt in read_prompts(file)]
-    async with Client(url) as client:
+    async with Client(url, environment_key()) as client:
         answers = await asyncio.gather(*(client.post(CHAT, b) for b in bodies))
     counts = [read_meta_info(answer) for answer in answers]
     length = ratio_of_sums([[each.tokens for each in counts]], [[each.rounds for each in counts]])

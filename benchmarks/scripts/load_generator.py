@@ -23,6 +23,7 @@ from sgl_eagle.bench.sweep.schedule import Block
 from sgl_eagle.bench.sweep.sessions import Session
 from sgl_eagle.bench.sweep.workload import choose_prompts
 from sgl_eagle.client.http import server_root
+from sgl_eagle.common.keys import environment_key
 from sgl_eagle.launch.server import tree_environment
 from sgl_eagle.patching.source import find_source
 from sgl_eagle.patching.tree import patched_tree
@@ -51,6 +52,8 @@ def theirs(endpoint: Endpoint, bodies: list[dict], users: int) -> tuple[int, flo
             *("--disable-ignore-eos", f"--output-file={result}"),
         ]
         environment = tree_environment(patched_tree(find_source()), {})
+        if endpoint.api_key:
+            environment["OPENAI_API_KEY"] = endpoint.api_key
         run = subprocess.run(command, env=environment, capture_output=True, text=True)
         if run.returncode:
             sys.exit(run.stdout + run.stderr)
@@ -66,7 +69,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=6)
     arguments = parser.parse_args()
-    endpoint = asyncio.run(Endpoint.connect(server_root(arguments.url), None))
+    endpoint = asyncio.run(Endpoint.connect(server_root(arguments.url), environment_key()))
     bodies = [
         prompt.body() | {"max_tokens": arguments.max_tokens, "temperature": 0}
         for prompt in choose_prompts(None, seed=0)[0][: arguments.requests]

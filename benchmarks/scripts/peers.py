@@ -34,6 +34,8 @@ from sgl_eagle.cli.bench import parse_sweep
 from sgl_eagle.cli.values import comma_list
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError
+from sgl_eagle.common.masking import hide_secrets
+from sgl_eagle.common.models import Model
 from sgl_eagle.launch.health import http_status
 from sgl_eagle.launch.preflight import check_port
 
@@ -99,9 +101,7 @@ def build_llama() -> None:
 
 
 def convert_model() -> None:
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(MODEL, allow_patterns=["*.safetensors", "*config.json", "tokeni*"])
+    folder = Model(MODEL).fetch()
     # The converter imports the `conversion` package beside it, which a safe path would hide.
     python = ("env", f"PYTHONPATH={LLAMA}", sys.executable)
     run(*python, LLAMA / "convert_hf_to_gguf.py", folder, "--outtype=f32", f"--outfile={GGUF}")
@@ -217,7 +217,8 @@ def idle_load(processes: dict[str, psutil.Popen]) -> str:
 
 def describe(name: str, launch: PeerCommand) -> str:
     words = [*(f"{key}={value}" for key, value in launch.environment.items()), *launch.command]
-    line = shlex.join(words).replace(str(CACHE), CACHE.name).replace(str(SGL_EAGLE), "sgl-eagle")
+    line = shlex.join(hide_secrets(words))
+    line = line.replace(str(CACHE), CACHE.name).replace(str(SGL_EAGLE), "sgl-eagle")
     if name.startswith("llama.cpp"):
         # ggml picks its kernels by these macros, and its server logs them only when tracing.
         macros = subprocess.getoutput("cc -march=native -dM -E - </dev/null")

@@ -21,7 +21,7 @@ import psutil
 
 from sgl_eagle.client.http import Client, RequestError
 from sgl_eagle.common.console import progress
-from sgl_eagle.launch.options import parse_options
+from sgl_eagle.launch.options import Options, parse_options
 from sgl_eagle.launch.private_server import private_server
 
 SMALL_POOL_FLAGS = (
@@ -85,12 +85,12 @@ async def generate(client: Client, body: Body) -> list[Body] | int:
     return replies if isinstance(replies, list) else [replies]
 
 
-async def disconnect_or_abort(client: Client, kind: str, body: Body) -> None:
+async def disconnect_or_abort(client: Client, admin: Client, kind: str, body: Body) -> None:
     with contextlib.suppress(RequestError):  # An abort ends the stream with an error.
         async with contextlib.aclosing(client.stream("/generate", body)) as events:  # type: ignore[type-var]
             await anext(events)
             if kind == "abort":
-                await client.text("/abort_request", {"rid": body["rid"]})
+                await admin.text("/abort_request", {"rid": body["rid"]})
                 async for _ in events:
                     pass
 
@@ -115,17 +115,25 @@ def verdict(kind: str, ours: list[Body] | int, plain: list[Body] | int) -> str:
     return "equal" if all(map(same_reply, ours, plain)) else "different"
 
 
-async def soak(url: str, plain_url: str, requests: int, processes: list[psutil.Process]) -> Body:
+async def soak(
+    url: str, plain_url: str, options: Options, requests: int, processes: list[psutil.Process]
+) -> Body:
     rng, outcomes = random.Random(0), Counter[str]()
     retractions, cached_tokens, memory = 0, 0, []
 
     async def send(delay: float, kind: str, body: Body) -> list[Body] | int | None:
         await asyncio.sleep(delay)
         return await (
-            disconnect_or_abort(client, kind, body) if "rid" in body else generate(client, body)
+            disconnect_or_abort(client, admin, kind, body)
+            if "rid" in body
+            else generate(client, body)
         )
 
-    async with Client(url, timeout=600) as client, Client(plain_url, timeout=600) as plain:
+    async with (
+        Client(url, options.api_key, 600) as client,
+        Client(url, options.admin_api_key or options.api_key, 600) as admin,
+        Client(plain_url, options.api_key, 600) as plain,
+    ):
         with progress("soak", requests, unit="request") as bar:
             while (done := outcomes.total()) < requests:
                 wave = make_wave(rng, done)[: requests - done]
@@ -171,11 +179,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--requests", type=int, default=2000)
     arguments, flags = parser.parse_known_args()
-    with private_server(parse_options([*flags, *SMALL_POOL_FLAGS.split()])) as url:
+    options = parse_options([*flags, *SMALL_POOL_FLAGS.split()])
+    with private_server(options) as url:
         processes = psutil.Process().children(recursive=True)
         plain = parse_options([*flags, "--speculation=off", "--log-level=warning"])
         with private_server(plain) as plain_url:
-            result = asyncio.run(soak(url, plain_url, arguments.requests, processes))
+            result = asyncio.run(soak(url, plain_url, options, arguments.requests, processes))
     print(json.dumps(result, indent=2))
     return int(any(result[fault] for fault in ("different", "lost", "kv_slots_held")))
 

@@ -1,12 +1,14 @@
 import io
+import random
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sgl_eagle.launch.hardware import Gpu, Hardware
 from sgl_eagle.launch.options import parse_options
-from sgl_eagle.launch.output import StartupFilter
+from sgl_eagle.launch.output import HOLD_SECONDS, StartupFilter
 from sgl_eagle.launch.plan import make_plan
 
 FAILURE = """\
@@ -69,6 +71,38 @@ def test_a_traceback_that_the_start_survived_is_still_mentioned():
     output, log = filtered("Traceback (most recent call last):\n  File x\nOSError: no\nloaded\n")
     output.ready()
     assert log.getvalue() == "loaded\nsgl-eagle: SGLang started in spite of: OSError: no\n"
+
+
+def test_a_traceback_is_shown_once_it_is_overdue(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr("sgl_eagle.launch.output.time", SimpleNamespace(monotonic=lambda: now[0]))
+    output, log = filtered(FAILURE)
+    now[0] += HOLD_SECONDS - 1
+    output.feed("\n")  # A later line does not put it off.
+    assert (output.show_held(HOLD_SECONDS), log.getvalue()) == (False, "")
+    now[0] += 1
+    assert (output.show_held(HOLD_SECONDS), log.getvalue()) == (True, f"{FAILURE}\n")
+    assert not output.show_held(HOLD_SECONDS)
+
+
+def test_no_line_is_lost_or_repeated_wherever_a_start_hangs():
+    rng, lines = random.Random(0), f"loading\n{FAILURE}".splitlines(keepends=True)
+    for end in range(len(lines) + 1):
+        output, log = filtered("")
+        for line in lines[:end]:
+            output.feed(line)
+            if rng.random() < 0.3:
+                output.show_held()
+        output.show_held()
+        assert log.getvalue() == "".join(lines[:end])
+
+
+def test_what_was_reported_in_a_line_is_not_shown_later():
+    (failed, first), (survived, second) = filtered(FAILURE), filtered(FAILURE)
+    Path(re.search(r"is in (.*)\.\)", failed.failure())[1]).unlink()
+    survived.ready()
+    assert not failed.show_held() and not survived.show_held()
+    assert "Traceback" not in first.getvalue() + second.getvalue()
 
 
 def test_a_running_server_hides_nothing():

@@ -84,6 +84,30 @@ def test_a_failure_in_the_scheduler_ends_in_one_message(tiny_llama):
     assert "mem-fraction-static" in refusal(tiny_llama[0], "--mem-fraction-static", 1e-6, status=1)
 
 
+HANGS = """
+import sys, time, traceback
+if "sgl_eagle.runtime.entry" in sys.orig_argv:
+    try:
+        raise OSError("no peer answers")
+    except OSError:
+        traceback.print_exc()
+    print("waiting", flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("wait", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_start_that_hangs_shows_its_traceback(tmp_path, tiny_llama, wait):
+    """By itself after a few seconds, and at once if the user gives up sooner."""
+    (tmp_path / "sitecustomize.py").write_text(HANGS)
+    variables, ready = COLD | {"PYTHONPATH": str(tmp_path)}, "may be hanging" if wait else "waiting"
+    with serve(tmp_path, tiny_llama[0], env=variables, ready=ready, gpus=0) as server:
+        assert "OSError: no peer answers" in server.log or not wait
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+        assert server.log.count("OSError: no peer answers") == 1
+
+
 @pytest.mark.full
 def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
     with serve(tmp_path, tiny_llama[0]) as server:
@@ -96,7 +120,12 @@ def test_ctrl_c_leaves_no_process(tmp_path, tiny_llama):
 
 
 def test_a_server_starts_quietly_needs_its_key_and_ends_cleanly_on_sigterm(tmp_path, tiny_llama):
-    flags = [tiny_llama[0], "--api-key=k", "--enable-metrics", "--num-continuous-decode-steps=2"]
+    flags = [
+        tiny_llama[0],
+        "--api-key=s3cret",
+        "--enable-metrics",
+        "--num-continuous-decode-steps=2",
+    ]
     with serve(tmp_path, *flags, env=COLD) as server:
         assert "off, for want of a drafter" in server.log
         # The start is quiet: it shows progress and warnings, and none of the routine notices.
@@ -109,8 +138,9 @@ def test_a_server_starts_quietly_needs_its_key_and_ends_cleanly_on_sigterm(tmp_p
         health = [sys.executable, "-m", "sgl_eagle.launch.health", str(server.process.pid)]
         assert subprocess.check_output(health, text=True) == f"{server.url}/health: 200\n"
 
-        server.http.headers["Authorization"] = "Bearer k"
+        server.http.headers["Authorization"] = "Bearer s3cret"
         processes = server.processes()
+        assert "s3cret" not in " ".join(word for each in processes[1:] for word in each.cmdline())
         steps = server.stream([5, 6], 200, ignore_eos=True)
         next(steps)
         server.process.terminate()

@@ -6,12 +6,19 @@ import shlex
 import sys
 import textwrap
 
-from sgl_eagle.common.masking import hide_in_addresses, hide_secrets
+from sgl_eagle.common.keys import KEY_FLAGS
+from sgl_eagle.common.masking import HIDDEN, hide_in_addresses, hide_secrets
 from sgl_eagle.launch.nodes import hardware_for
 from sgl_eagle.launch.options import Options
 from sgl_eagle.launch.plan import QUIET_IMPORTS, make_plan
 from sgl_eagle.launch.prepare import resolve
 from sgl_eagle.launch.server import tree_environment, try_flags
+
+
+def _assignment(name: str, value: str) -> str:
+    if name in KEY_FLAGS:  # Without its key the shell stops, where the server would start open.
+        return f'{name}="${{{name}:?set it to the key}}"'
+    return f"{name}={shlex.quote(value)}"
 
 
 def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command: list[str]) -> str:
@@ -26,7 +33,7 @@ def _script(remarks: list[tuple[str, str]], environment: dict[str, str], command
         )
         for topic, sentence in remarks
     ]
-    lines = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
+    lines = [_assignment(name, value) for name, value in environment.items()]
     lines.append(shlex.join(command[:3]))
     for word in command[3:]:
         if word.startswith("--"):
@@ -48,9 +55,13 @@ def dry_run(options: Options) -> int:
     environment = {
         name: whole[name] for name in ("PYTHONPATH", "PYTHONSAFEPATH", *launch.environment)
     }
+    environment |= dict.fromkeys(options.key_variables, HIDDEN)
     command = [sys.executable, "-m", "sglang.launch_server", *hide_secrets(launch.arguments)]
     # A model's address can hold a password.
     remarks = [(topic, hide_in_addresses(text)) for topic, text in launch.remarks]
+    if options.key_variables:
+        names = " and ".join(options.key_variables)
+        remarks.append(("keys", f"not shown. Set {names} where this command runs."))
     if options.json:
         report = {
             "command": command,

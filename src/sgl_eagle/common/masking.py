@@ -17,6 +17,12 @@ _SECRET_FLAGS = (
 )
 # Flags that hold no secret, although each is a prefix of a secret flag's name.
 _OTHER_FLAGS = ("--ssl-keyfile", "--hicache-storage-backend")
+_SECRET_FIELDS = frozenset(flag[2:].replace("-", "_") for flag in _SECRET_FLAGS)
+
+
+def holds_secret(field: object, value: object) -> bool:
+    """For a field of SGLang's arguments. One that is unset may show that it is."""
+    return field in _SECRET_FIELDS and value is not None
 
 
 def _is_secret(name: str) -> bool:

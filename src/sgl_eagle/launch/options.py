@@ -2,10 +2,11 @@
 
 import argparse
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
@@ -14,12 +15,14 @@ import yaml
 
 from sgl_eagle.checkpoint.target_layers import add_convention_flag
 from sgl_eagle.common.errors import UsageError
+from sgl_eagle.common.keys import ADMIN_API_KEY, API_KEY, KEY_FLAGS, checked_key, environment_key
 from sgl_eagle.launch.nodes import NODE_NAMES
 from sgl_eagle.memory.speculation import DEFAULT_BUDGET_GIB
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILTIN_DRAFTER = "builtin"
 COPY_DRAFTER = "copy"
+_PLAIN = (str, int, float)
 _ALIASES = {
     "--tp-size": ("--tensor-parallel-size",),
     "--pp-size": ("--pipeline-parallel-size",),
@@ -75,6 +78,8 @@ class Options:
     json: bool = False
     host: str = "127.0.0.1"
     port: int = 30000
+    api_key: str | None = field(default=None, repr=False)
+    admin_api_key: str | None = field(default=None, repr=False)
     # Every other flag, in order. It goes to SGLang untouched.
     rest: tuple[str, ...] = ()
     # The SGLang flags in the --config file, which SGLang reads too.
@@ -94,7 +99,6 @@ class Options:
     drafter_revision: str | None = None
     download_dir: str | None = None
     load_format: str | None = None
-    api_key: str | None = None
     ssl_certfile: str | None = None
     config: str | None = None
 
@@ -102,6 +106,12 @@ class Options:
     def sglang_flags(self) -> SglangFlags:
         """All that the user passes on to SGLang, for looking up a flag that has no field here."""
         return self.config_flags.followed_by(self.rest)
+
+    @property
+    def key_variables(self) -> dict[str, str]:
+        """The keys, as the server's environment carries them."""
+        keys = {API_KEY: self.api_key, ADMIN_API_KEY: self.admin_api_key}
+        return {variable: key for variable, key in keys.items() if key}
 
     @property
     def debug(self) -> bool:
@@ -196,6 +206,16 @@ def _consumed() -> argparse.ArgumentParser:
     )
     add("--host", default=Options.host, help="default: %(default)s")
     add("--port", type=int, default=Options.port, help="default: %(default)s")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help=f"what clients must send (default: ${API_KEY}, which no process list shows)",
+    )
+    add(
+        "--admin-api-key",
+        metavar="KEY",
+        help=f"for the routes that change the server (default: ${ADMIN_API_KEY})",
+    )
     return parser
 
 
@@ -218,7 +238,6 @@ def _observed() -> argparse.ArgumentParser:
         "--revision",
         "--download-dir",
         "--load-format",
-        "--api-key",
         "--ssl-certfile",
         "--config",
     ):
@@ -229,12 +248,26 @@ def _observed() -> argparse.ArgumentParser:
 def _read_config_file(path: str) -> dict[str, object]:
     """SGLang's --config file, by flag."""
     try:
-        settings = yaml.safe_load(Path(path).read_bytes()) or {}
+        # Given a stream, YAML's errors do not quote the line, which may hold a key.
+        with Path(path).open("rb") as file:
+            settings = yaml.safe_load(file) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read --config {path}: {error}") from None
     if not isinstance(settings, dict):
         raise UsageError(f"--config {path} must map flag names to values")
-    return {f"--{str(name).replace('_', '-')}": value for name, value in settings.items()}
+    flags = {f"--{str(name).replace('_', '-')}": value for name, value in settings.items()}
+    for flag in KEY_FLAGS.values():
+        if type(flags.get(flag, "")) not in _PLAIN:  # SGLang would make the key "None" of a blank.
+            raise UsageError(f"{flag[2:]} in --config {path} must be text. Quote it, or drop it.")
+    return flags
+
+
+def _key(variable: str, given: str | None, stored: str | None) -> str | None:
+    """The flag wins over the variable, and that over the --config file."""
+    flag = KEY_FLAGS[variable]
+    stored = checked_key(stored, f"{flag[2:]} in the --config file")
+    keys = (checked_key(given, flag), environment_key(variable), stored)
+    return next(filter(None, keys), None)
 
 
 def parse_options(argv: Sequence[str]) -> Options:
@@ -252,17 +285,19 @@ def parse_options(argv: Sequence[str]) -> Options:
     theirs, _ = observed.parse_known_args(rest)
 
     settings: dict[str, object] = {}
+    given, from_file = ours, consumed.parse_args([])
     if theirs.config is not None:
         settings = _read_config_file(theirs.config)
-        plain = (str, int, float)
-        words = [f"{flag}={value}" for flag, value in settings.items() if type(value) in plain]
+        words = [f"{flag}={value}" for flag, value in settings.items() if type(value) in _PLAIN]
         from_file, others = consumed.parse_known_args(words)
         if ours.speculation == "off" and from_file.algorithm is not None:
             raise UsageError(f"--speculation off, but {theirs.config} sets speculative-algorithm")
         # The command line wins over the file, as it does in SGLang.
         from_file.model = ours.model or from_file.model
-        ours, _ = consumed.parse_known_args(argv, from_file)
+        ours, _ = consumed.parse_known_args(argv, copy.copy(from_file))
         theirs, _ = observed.parse_known_args([*others, *rest])
+    ours.api_key = _key(API_KEY, given.api_key, from_file.api_key)
+    ours.admin_api_key = _key(ADMIN_API_KEY, given.admin_api_key, from_file.admin_api_key)
     passed_on = tuple(
         (flag, str(value))
         for flag, value in settings.items()

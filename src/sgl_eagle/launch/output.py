@@ -6,10 +6,15 @@ filters, which each spawned process would have to install before it imports SGLa
 
 import re
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from typing import TextIO
 
 from sgl_eagle.common.console import write_line
+
+# A start that fails has ended by then. One that has not may be hanging.
+HOLD_SECONDS = 10
 
 _TRACEBACK = "Traceback (most recent call last):"
 _BETWEEN_TRACEBACKS = ("During handling of the above", "The above exception was the direct cause")
@@ -68,13 +73,17 @@ class StartupFilter:
     """Until the server is ready, drops the given notices and holds tracebacks back.
 
     One refusal makes SGLang print a traceback from each process that hears of it. Holding them
-    lets a failed start end in one message.
+    lets a failed start end in one message. One thread feeds it lines, while another asks.
     """
 
     def __init__(self, log: TextIO, notices: Sequence[str] = ()) -> None:
         self._log = log
         self._notices = NoticeFilter(notices)
         self._held: list[str] = []
+        self._shown = 0
+        # When the first held line that has not been shown came.
+        self._held_since = 0.0
+        self._lock = threading.Lock()
         self._causes: list[str] = []
         self._in_traceback = False
         self._chained = False
@@ -83,11 +92,25 @@ class StartupFilter:
     def feed(self, line: str) -> None:
         if self._starting and self._notices.hides(line):
             return
-        if self._starting and self._belongs_to_traceback(line):
-            self._held.append(line)
-        else:
-            self._log.write(line)
+        with self._lock:
+            if self._starting and self._belongs_to_traceback(line):
+                if self._shown == len(self._held):
+                    self._held_since = time.monotonic()
+                self._held.append(line)
+            else:
+                self._log.write(line)
+                self._log.flush()
+
+    def show_held(self, seconds: float = 0) -> bool:
+        """Write what has been held for this long. Returns whether it had a traceback's start."""
+        with self._lock:
+            lines = self._held[self._shown :]
+            if not lines or time.monotonic() - self._held_since < seconds:
+                return False
+            self._shown = len(self._held)
+            self._log.writelines(lines)
             self._log.flush()
+        return any(_TRACEBACK in line for line in lines)
 
     def _belongs_to_traceback(self, line: str) -> bool:
         if _TRACEBACK in line:
@@ -105,7 +128,8 @@ class StartupFilter:
 
     def ready(self) -> None:
         """The server survived whatever was held. Say so in a line each, and hold no more."""
-        self._starting = False
+        with self._lock:
+            self._starting, self._shown = False, len(self._held)
         for cause in self._causes:
             write_line(f"sgl-eagle: SGLang started in spite of: {cause}", self._log)
 
@@ -113,6 +137,7 @@ class StartupFilter:
         """The first exception of a failed start, and where its traceback was saved."""
         if not self._causes:
             return None
+        self._shown = len(self._held)
         with tempfile.NamedTemporaryFile(
             "w", prefix="sgl-eagle-", suffix=".log", delete=False
         ) as file:

@@ -11,6 +11,7 @@ from pathlib import Path
 from sgl_eagle.checkpoint.mtp_head import lacks_mtp_head
 from sgl_eagle.common.draft_shape import COPY_ALGORITHM
 from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.common.keys import API_KEY
 from sgl_eagle.common.models import count_parameters, has_weights
 from sgl_eagle.launch.hardware import GB, Hardware, torch_cuda
 from sgl_eagle.launch.options import COPY_DRAFTER
@@ -156,7 +157,7 @@ def launch_warnings(plan: Plan, hardware: Hardware, model: Path | None) -> list[
     if not _is_loopback(options.host) and not options.api_key:
         found.append(
             f"--host {options.host} has no --api-key. Anyone who can reach port {options.port} "
-            "can use the model, and flush, pause or reconfigure the server."
+            f"can use the model. Set {API_KEY} to require a key."
         )
     if plan.drafter == COPY_DRAFTER:
         found.append(

@@ -36,6 +36,7 @@ from sgl_eagle.launch.plan import (
     describe_copies,
     describe_no_drafter,
     describe_speculation,
+    drafter_model,
     make_plan,
     target_model,
     wanted_wide_depths,
@@ -92,12 +93,6 @@ class _Remarks:
                 say(f"{topic + ':':<12} {sentence}")
 
 
-def _named_drafter(plan: Plan) -> Model | None:
-    if plan.drafter is None or plan.drafter == BUILTIN_DRAFTER:
-        return None
-    return Model(plan.drafter, "drafter", plan.options.drafter_revision, plan.options.download_dir)
-
-
 def _lacks_weights(model: Model | None) -> bool:
     """Whether we would have to download the weights."""
     return model is not None and not model.left_to_sglang and not has_weights(model.locate())
@@ -141,7 +136,7 @@ def _check_drafter_config(plan: Plan, folder: Path, remarks: _Remarks) -> _Fetch
 
 def _inspect_drafter(plan: Plan, model: Path | None, remarks: _Remarks) -> _FetchedDrafter:
     """The drafter, checked as far as it can be with no weights downloaded."""
-    options, named = plan.options, _named_drafter(plan)
+    options, named = plan.options, drafter_model(plan)
     if plan.drafter == BUILTIN_DRAFTER:
         require_builtin_target(plan.model, target_config(target_model(options)))
         if not options.dry_run:
@@ -161,7 +156,7 @@ def _inspect_drafter(plan: Plan, model: Path | None, remarks: _Remarks) -> _Fetc
 
 def _download(plan: Plan, drafter: _FetchedDrafter) -> tuple[Path | None, _FetchedDrafter]:
     """The model's folder, unless SGLang fetches it, and the drafter after its whole check."""
-    target, named = target_model(plan.options), _named_drafter(plan)
+    target, named = target_model(plan.options), drafter_model(plan)
     # The drafter comes first, so that a faulty one does not wait for the target's download.
     if drafter.pending and named:
         drafter = _check_drafter(plan, named.fetch())
@@ -249,7 +244,7 @@ def resolve(
     if not options.dry_run:
         check_port(options.host, port or options.port)
     model_missing = _lacks_weights(target)
-    drafter_missing = _lacks_weights(_named_drafter(plan))
+    drafter_missing = _lacks_weights(drafter_model(plan))
 
     source = find_source(options.sglang)
     tree = patched_tree(source)
@@ -311,7 +306,9 @@ def make_server(
     launch = resolve(plan, hardware, port, placement)
     environment = {**launch.environment, **(environment or {})}
     url = local_url(options, port)
-    return Server(launch.tree, launch.arguments, environment, url, plan.hidden_notices)
+    return Server(
+        launch.tree, launch.arguments, environment, url, plan.hidden_notices, options.key_variables
+    )
 
 
 def prepare(options: Options, environment: Mapping[str, str] | None = None) -> tuple[Plan, Server]:

@@ -14,9 +14,10 @@ from typing import Self, TextIO
 
 import psutil
 
+from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import ReportedError, SglEagleError, UsageError
 from sgl_eagle.launch.health import http_status
-from sgl_eagle.launch.output import NoticeFilter, StartupFilter
+from sgl_eagle.launch.output import HOLD_SECONDS, NoticeFilter, StartupFilter
 from sgl_eagle.patching.tree import in_use
 
 
@@ -42,11 +43,12 @@ def try_flags(
 ) -> None:
     """Run SGLang's argument parser alone, and pass on its errors and its help."""
     command, variables = entry_command("parse", arguments), tree_environment(tree, environment)
-    result = subprocess.run(command, env=variables, stderr=subprocess.PIPE, errors="replace")
-    lines = result.stderr.splitlines(keepends=True)
-    sys.stderr.writelines(itertools.filterfalse(NoticeFilter(hidden_notices).hides, lines))
-    if result.returncode != 0:
-        raise ReportedError(result.returncode)
+    hides = NoticeFilter(hidden_notices).hides
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, errors="replace") as run:
+        assert run.stderr is not None
+        sys.stderr.writelines(itertools.filterfalse(hides, run.stderr))
+    if run.returncode != 0:
+        raise ReportedError(run.returncode)
 
 
 def _describe_exit(status: int) -> str:
@@ -67,13 +69,14 @@ class Server:
         environment: Mapping[str, str],
         url: str,
         hidden_notices: Sequence[str] = (),
+        key_variables: Mapping[str, str] = {},
     ) -> None:
         self.url = url
         self.log: TextIO = sys.stderr
         self._hidden_notices = hidden_notices
         self._tree = tree
         self._arguments = arguments
-        self._environment = tree_environment(tree, environment)
+        self._environment = {**tree_environment(tree, environment), **key_variables}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -91,6 +94,7 @@ class Server:
             )
             self._output = StartupFilter(self.log, self._hidden_notices)
             self._relay = threading.Thread(target=self._relay_output, daemon=True)
+            stack.callback(self._show_held, 0)  # A start that is interrupted may have said why.
             stack.callback(self._kill)
             self._relay.start()
             self._cleanup = stack.pop_all()
@@ -105,6 +109,11 @@ class Server:
             # If our own log is gone, keep reading: a full pipe would block the server.
             with contextlib.suppress(OSError, ValueError):
                 self._output.feed(line.decode(errors="replace"))
+
+    def _show_held(self, seconds: float) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return self._output.show_held(seconds)
+        return False
 
     def _kill(self) -> None:
         members = []
@@ -129,6 +138,12 @@ class Server:
             if self._is_ready():
                 self._output.ready()
                 return
+            if self._show_held(HOLD_SECONDS):
+                place = "above" if self.log is sys.stderr else f"in {self.log.name}"
+                say(
+                    f"SGLang printed the traceback {place}, and has neither stopped nor become "
+                    "ready. It may be hanging. Ctrl-C stops it."
+                )
             time.sleep(0.5)
         self._kill()
         if cause := self._output.failure():

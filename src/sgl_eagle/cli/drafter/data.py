@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from sgl_eagle.cli.drafter import hints
 from sgl_eagle.cli.values import MODEL_HELP
 from sgl_eagle.common.console import say
 from sgl_eagle.common.errors import SglEagleError, UsageError
+from sgl_eagle.common.masking import hide_secrets
 from sgl_eagle.common.models import Model
 from sgl_eagle.common.settings import given_flags
 from sgl_eagle.datagen.settings import GenerateSettings
@@ -70,7 +70,7 @@ def add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="MODEL", help=f"{MODEL_HELP} (default: the model at --url)")
     add("--url", help="ask this OpenAI-compatible server, and start none")
     add("--model", metavar="NAME", help="the model to ask at --url, if there are several")
-    add("--api-key", metavar="KEY", help="the key for --url (default: $SGL_EAGLE_API_KEY)")
+    add("--api-key", metavar="KEY", help="the server's key (default: $SGL_EAGLE_API_KEY)")
     add_prompt_flags(parser)
     add("--json", action="store_true", help="report as JSON")
 
@@ -112,13 +112,13 @@ def _refuse_server_flags(rest: Sequence[str]) -> None:
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--revision")
     parser.add_argument("--download-dir")
-    if others := parser.parse_known_args(rest)[1]:
+    if others := hide_secrets(parser.parse_known_args(rest)[1]):
         raise UsageError(f"--url starts no server, so nothing takes {shlex.join(others)}")
 
 
 def _generate_target(arguments: argparse.Namespace, rest: Sequence[str]) -> Options:
+    key = [f"--api-key={arguments.api_key}"] if arguments.api_key else []
     if arguments.url is None:
-        key = [f"--api-key={arguments.api_key}"] if arguments.api_key else []
         if not (options := server_options(arguments.target, [*rest, *key])).model:
             raise UsageError("give the model as --target, or a running server as --url")
         if arguments.model:
@@ -127,8 +127,7 @@ def _generate_target(arguments: argparse.Namespace, rest: Sequence[str]) -> Opti
     if not arguments.url:
         raise UsageError("--url is empty")
     _refuse_server_flags(rest)
-    api_key = arguments.api_key or os.environ.get("SGL_EAGLE_API_KEY")
-    return dataclasses.replace(parse_options(rest), model=arguments.target, api_key=api_key)
+    return dataclasses.replace(parse_options([*rest, *key]), model=arguments.target)
 
 
 def _after_generate(corpus: Path, target: Options) -> str:
