@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import subprocess
 import time
@@ -16,6 +17,7 @@ from support.reference import Reference
 from support.servers import COMMAND, DRAFTER_ALONE, environment, serve, sgl_eagle, survivors
 
 KEY = "a-key-to-keep-out"
+COMMIT = "a" * 40
 
 
 def sweep(*flags, status=0):
@@ -51,6 +53,7 @@ def test_one_command_starts_measures_and_stops_every_arm(tmp_path, tiny_llama):
     flags += ["--temperature=0,1.5"]
     with under_way(tmp_path, *flags, cells=1) as process:
         started = psutil.Process(process.pid).children(recursive=True)
+        assert not any(KEY in " ".join(each.cmdline()) for each in started)
         assert process.wait() == 0, process.stderr.read()
     assert len(started) >= 4 and not survivors(started)
 
@@ -74,9 +77,11 @@ def test_one_command_starts_measures_and_stops_every_arm(tmp_path, tiny_llama):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny_llama):
+    folder = tmp_path_factory.mktemp("server")
+    model = shutil.copytree(tiny_llama[0], folder / "snapshots" / COMMIT)  # As in the hub's cache.
     with serve(
-        tmp_path_factory.mktemp("server"),
-        *(tiny_llama[0], "--drafter", tiny_llama[1], *DRAFTER_ALONE, "--enable-metrics"),
+        folder,
+        *(model, "--drafter", tiny_llama[1], *DRAFTER_ALONE, "--enable-metrics"),
     ) as live:
         yield live
 
@@ -175,6 +180,14 @@ def test_the_same_command_resumes_after_a_kill_and_no_other_does(tmp_path, serve
     killed = load(tmp_path)
     assert "seed = 0, not 1" in sweep("--out", tmp_path, *flags, "--seed=1", status=1)
     assert load(tmp_path) == killed
+
+    earlier = killed.model_copy(deep=True)
+    earlier.servers["a"]["model_commit"] = "b" * 40
+    earlier.save(tmp_path)
+    assert f'not "{COMMIT}"' in sweep("--out", tmp_path, *flags, status=1)
+    del earlier.servers["a"]["model_commit"]  # As in a file from before commits were recorded.
+    earlier.machine.commits = None
+    earlier.save(tmp_path)
     sweep("--out", tmp_path, *flags)
     assert_resumed(killed, load(tmp_path))
 

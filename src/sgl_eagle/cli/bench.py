@@ -10,7 +10,7 @@ from typing import Any
 
 from sgl_eagle.bench.sweep import servers
 from sgl_eagle.bench.sweep.arms import running_arms, started_arms
-from sgl_eagle.bench.sweep.machine import describe_machine
+from sgl_eagle.bench.sweep.machine import at_commits, describe_machine, hub_commits
 from sgl_eagle.bench.sweep.replay import Replay, choose_conversations
 from sgl_eagle.bench.sweep.results import (
     FILE,
@@ -67,7 +67,8 @@ def _sweep_parser() -> argparse.ArgumentParser:
         "--url",
         action="append",
         metavar="[NAME=]URL",
-        help="a running server to measure, in place of --arms. Repeat it to compare with the first",
+        help="a running server to measure, in place of --arms. Repeat it to compare with the "
+        "first. Its key is --api-key or $SGL_EAGLE_API_KEY",
     )
     add("--depth", "N,N", comma_list(number(int, 1, 64)), "run the arms on and stock at each depth")
     levels = ",".join(map(str, DEFAULT_CONCURRENCY))
@@ -241,24 +242,25 @@ def _sweep(argv: Sequence[str]) -> int:
     out = arguments.out
     check_folder(out)
     workload = read_workload(arguments, model, flags)
-    settings = workload.settings
+    settings, api_key = workload.settings, parse_options(flags).api_key
     hardware, names = detect_hardware(), [arm.name for arm in settings.arms]
-    plans, side_by_side = {}, arguments.side_by_side
+    plans, commits, side_by_side = {}, {}, arguments.side_by_side
     if not arguments.url:
         users, sampled = max(settings.concurrency), any(settings.temperature)
         serve = [f"--model-path={settings.model}", *flags]
         plans = servers.plan_arms(settings.arms, serve, users, sampled, hardware)
+        commits = hub_commits(list(plans.values()))
+        plans = {arm: at_commits(plan, commits) for arm, plan in plans.items()}
         side_by_side = side_by_side or servers.room_for(plans[names[0]], hardware)
     side_by_side = side_by_side or len(names)
     with exclusive(out / FILE):
         fresh = Results(
             settings=settings,
-            machine=describe_machine(hardware, list(plans.values())),
+            machine=describe_machine(hardware, list(plans.values()), commits),
             groups=make_groups(names, side_by_side),
             interleaved=side_by_side > 1,
         )
         results = begin_or_resume(out, fresh, keep_groups=arguments.side_by_side is None)
-        api_key = parse_options(flags).api_key
         try:
             Sweep(out, results, workload, hardware, plans, api_key, arguments.timeout).run()
         except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """A running server, and what SGLang, vLLM and llama.cpp each offer beside the OpenAI routes."""
 
 import contextlib
+import re
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ _SGLANG_FACTS = (
     "speculative_adaptive",
     "speculative_disable_batch_threshold",
 )
+# The hub's cache names a model's folder after its commit. By fact, the field that holds the folder.
+COMMIT_FACTS = {"model_commit": "model_path", "drafter_commit": "speculative_draft_model_path"}
+_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})/?$")
 # The second gives cached tokens on a server that runs without --enable-cache-report.
 _SGLANG_DETAILS = {"return_spec_tokens_details": True, "return_cached_tokens_details": True}
 _CONTROL_SECONDS = 90
@@ -96,6 +100,9 @@ class Endpoint:
                 # An adaptive server reports its current depth, which is no fixed fact.
                 moving = ["speculative_num_steps"] if info.get("speculative_adaptive") else []
                 facts |= {name: info.get(name) for name in _SGLANG_FACTS if name not in moving}
+                for name, field in COMMIT_FACTS.items():
+                    if snapshot := _SNAPSHOT.search(info.get(field) or ""):
+                        facts[name] = snapshot[1]
                 limit = "effective_max_running_requests_per_dp"
                 states = info.get("internal_states", [])
                 facts["request_limit"] = sum(state.get(limit) or 0 for state in states) or None

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -14,7 +15,7 @@ import psutil
 
 from sgl_eagle.bench.sweep.results import Machine
 from sgl_eagle.launch.hardware import Hardware
-from sgl_eagle.launch.plan import Plan
+from sgl_eagle.launch.plan import Plan, drafter_model, target_model
 
 _PACKAGES = ("sgl-eagle", "torch", "triton", "transformers", "flashinfer-python")
 # Variables that change speed. Only switches and numbers are kept: others could be secrets or paths.
@@ -62,7 +63,25 @@ def _weights(plans: list[Plan]) -> dict[str, str]:
     }
 
 
-def describe_machine(hardware: Hardware, plans: list[Plan]) -> Machine:
+def hub_commits(plans: list[Plan]) -> dict[str, str]:
+    """Of the model and the drafter, where they are on Hugging Face."""
+    models = {
+        model for plan in plans for model in (target_model(plan.options), drafter_model(plan))
+    }
+    return {model.role: model.locate().name for model in models if model and model.is_on_hub}
+
+
+def at_commits(plan: Plan, commits: dict[str, str]) -> Plan:
+    """A sweep takes hours, and an arm that starts late must not get a newer commit."""
+    options = replace(
+        plan.options,
+        revision=commits.get("model", plan.options.revision),
+        drafter_revision=commits.get("drafter", plan.options.drafter_revision),
+    )
+    return replace(plan, options=options)
+
+
+def describe_machine(hardware: Hardware, plans: list[Plan], commits: dict[str, str]) -> Machine:
     """`plans` is empty if the servers already run."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES if plans else _PACKAGES[:1]:
@@ -83,4 +102,5 @@ def describe_machine(hardware: Hardware, plans: list[Plan]) -> Machine:
             if _RECORDED.fullmatch(name) and _PLAIN.fullmatch(value) and not _SECRET.search(name)
         },
         weights=_weights(plans),
+        commits=dict(sorted(commits.items())),
     )

@@ -4,6 +4,7 @@ It holds raw measurements only, so a later release can draw better conclusions f
 Every later release must read version 1: add fields with defaults, and change none.
 """
 
+import argparse
 import json
 import os
 from pathlib import Path
@@ -94,6 +95,8 @@ class Machine(_Record):
     environment: dict[str, str]
     # Digests of the model and the drafter, where they are local folders.
     weights: dict[str, str]
+    # Their commits, where they are on Hugging Face. None in a file that did not record them.
+    commits: dict[str, str] | None = None
 
 
 class Memory(_Record):
@@ -292,6 +295,30 @@ def check_folder(folder: Path) -> None:
         raise SglEagleError(f"{folder} is not empty and holds no sweep. Choose another --out.")
 
 
+def _without_revisions(flags: list[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision", "--speculative-draft-model-revision")
+    return parser.parse_known_args(flags)[1]
+
+
+def _check_same_experiment(found: Results, fresh: Results, begun: str) -> None:
+    old, new = found.settings.model_dump(), fresh.settings.model_dump()
+    if found.machine.commits is not None:
+        # The commits say what ran, so a revision may be added to go back to them.
+        for settings in (old, new):
+            settings["serve_flags"] = _without_revisions(settings["serve_flags"])
+    check_unchanged(old, new, begun)
+    old, new = (each.machine.model_dump(exclude={"commits"}) for each in (found, fresh))
+    check_unchanged(old, new, begun)
+    for role, commit in (found.machine.commits or {}).items():
+        if (now := (fresh.machine.commits or {}).get(role)) != commit:
+            flag = "--revision" if role == "model" else "--speculative-draft-model-revision"
+            raise SglEagleError(
+                f"{begun} commit {commit} of the {role}, not {now}. One folder holds one "
+                f"experiment: pass {flag} {commit} to resume it, or choose another --out."
+            )
+
+
 def begin_or_resume(folder: Path, fresh: Results, *, keep_groups: bool) -> Results:
     """The results to add to. With `keep_groups`, an earlier grouping wins over the fresh one."""
     if (folder / FILE).exists():
@@ -299,8 +326,7 @@ def begin_or_resume(folder: Path, fresh: Results, *, keep_groups: bool) -> Resul
         # A run that failed before its first cell does not fix the settings.
         if found.cells or found.set_aside:
             begun = f"{folder} was begun with"
-            check_unchanged(found.settings.model_dump(), fresh.settings.model_dump(), begun)
-            check_unchanged(found.machine.model_dump(), fresh.machine.model_dump(), begun)
+            _check_same_experiment(found, fresh, begun)
             if not keep_groups:
                 layout = {"groups", "interleaved"}
                 check_unchanged(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_eagle.bench.sweep import servers
-from sgl_eagle.bench.sweep.endpoint import Endpoint
+from sgl_eagle.bench.sweep.endpoint import COMMIT_FACTS, Endpoint
 from sgl_eagle.bench.sweep.fit import describe_fit, fit_replay
 from sgl_eagle.bench.sweep.load import ServerLostError, measure
 from sgl_eagle.bench.sweep.replay import Replay
@@ -65,8 +65,9 @@ class Sweep:
             )
         known = results.servers.setdefault(arm, endpoint.facts)
         # The request limit depends on the free memory at each start, so it may differ on resuming.
-        limit = {"request_limit": None}
-        check_unchanged(known | limit, endpoint.facts | limit, f"{arm} was first measured with")
+        # And an older file has no commits.
+        free = dict.fromkeys(["request_limit", *(COMMIT_FACTS.keys() - known.keys())])
+        check_unchanged(known | free, endpoint.facts | free, f"{arm} was first measured with")
         return endpoint
 
     def _fit_workload(self, endpoints: list[Endpoint]) -> None:
