@@ -1,8 +1,10 @@
 """A live server's keys: which routes need which, and that neither shows anywhere."""
 
 import re
+import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import anthropic
@@ -10,11 +12,12 @@ import openai
 import pytest
 
 from sgl_eagle.common.keys import ADMIN_API_KEY, API_KEY
-from support.servers import environment, launch, serve, sgl_eagle
+from support.servers import GRAPHS, environment, launch, serve, sgl_eagle
 
 KEY, ADMIN = "s3cret-ordinary", "s3cret-admin"
 BOTH = {API_KEY: KEY, ADMIN_API_KEY: ADMIN}
-MANUAL = (Path(__file__).parents[2] / "docs/keys.md").read_text()
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/keys.md").read_text()
 HELLO = {"model": "m", "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]}
 NO_GRAPHS = "--cuda-graph-backend-decode=disabled"
 
@@ -158,6 +161,23 @@ def test_the_drafter_commands_reach_their_guarded_servers(tmp_path, tiny_llama):
     assert result.returncode == 0, result.stderr
     assert "s3cret" not in result.stdout + result.stderr
     assert not any(b"s3cret" in file.read_bytes() for file in tmp_path.rglob("*.json*"))
+
+
+@pytest.mark.full
+def test_the_soak_and_the_gpu_bundle_reach_their_guarded_servers(tiny_llama, monkeypatch):
+    flags = [tiny_llama[0], "--drafter", tiny_llama[1], *map(str, GRAPHS)]
+    soak = [sys.executable, ROOT / "benchmarks/scripts/soak.py", *flags, "--requests=40"]
+    run = subprocess.run(
+        [*soak, "--log-level-http=info"], env=environment(BOTH), capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr[-6000:]
+    assert '/abort_request HTTP/1.1" 200' in run.stderr and '" 401 ' not in run.stderr
+
+    for variable, key in BOTH.items():
+        monkeypatch.setenv(variable, key)
+    with runpy.run_path(ROOT / "gpu/server.py")["serving"](guarded=flags) as (bundled,):
+        bundled.wait_until_ready()
+        assert len(bundled.generate([[5, 6]], [{"max_new_tokens": 4}])[0]["output_ids"]) == 4
 
 
 @pytest.mark.full
