@@ -16,6 +16,9 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Each worker has one core, on which torch's threads would only wait for each other.
     os.environ["OMP_NUM_THREADS"] = "1"
+    # A developer's own settings must not reach the servers.
+    for name in ("SGL_EAGLE_API_KEY", "SGL_EAGLE_ADMIN_API_KEY", "SGL_EAGLE_METRICS"):
+        os.environ.pop(name, None)
 
 
 def pytest_collection_modifyitems(items):

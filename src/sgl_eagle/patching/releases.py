@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from sgl_eagle.common import cache
 from sgl_eagle.common.console import say
+from sgl_eagle.common.models import storage_advice
 from sgl_eagle.patching.errors import SourceError
 
 DEFAULT_VERSION = "1.0.1"
@@ -175,8 +176,8 @@ def _download(version: str, folder: Path) -> Path:
     wheel = next(folder.glob("*.whl"), None)
     if pip.returncode or wheel is None:
         output = "".join(f"  {line}\n" for line in pip.stderr.strip().splitlines()[-5:])
-        raise SourceError(
-            f"pip could not fetch SGLang {version}:\n{output}"
-            f"Check the network and pip's index settings. {advice}"
-        )
+        fix = "Check the network and pip's index settings"
+        if remedy := storage_advice(output):
+            fix = f"{remedy}, or choose other folders with SGL_EAGLE_CACHE and TMPDIR"
+        raise SourceError(f"pip could not fetch SGLang {version}:\n{output}{fix}. {advice}")
     return wheel
