@@ -42,8 +42,13 @@ PATCH = Patch(
         ),
         Prepend(
             file=MANAGER,
-            scope="TokenizerManager._tokenize_texts",
-            code="self.text_limit.check(texts)",
+            scope="TokenizerManager._tokenize_one_request",
+            code="self.text_limit.check_request(obj)",
+        ),
+        Prepend(
+            file=MANAGER,
+            scope="TokenizerManager._batch_tokenize_and_process",
+            code="self.text_limit.check_request(obj)",
         ),
         InsertBefore(
             file=MANAGER,

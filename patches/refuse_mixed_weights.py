@@ -16,7 +16,7 @@ PATCH = Patch(
             code="""
                 from sgl_eagle.runtime.weight_updates import refusal
 
-                if error := refusal(self.draft_worker, selector):
+                if error := refusal(selector):
                     return error
             """,
         ),
@@ -26,7 +26,7 @@ PATCH = Patch(
             code="""
                 from sgl_eagle.runtime.weight_updates import refusal
 
-                if error := refusal(self.draft_worker, "all", recv_req.recapture_cuda_graph):
+                if error := refusal("all", recv_req.recapture_cuda_graph):
                     return UpdateWeightFromDiskReqOutput(success=False, message=error)
             """,
         ),

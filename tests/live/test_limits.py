@@ -14,6 +14,7 @@ from support.reference import Reference
 from support.servers import OVERLAP, accepted, serve
 
 CONTEXT = 96
+THRESHOLD = "--speculative-disable-batch-threshold=4"
 SETUPS = {
     "llama-auto": [],
     "llama-on": ["--speculation=on", "--page-size=4"],
@@ -21,7 +22,7 @@ SETUPS = {
     "llama-copy": ["--drafter=copy", "--speculation=on"],
     "llama-tp2": ["--speculation=on", "--tp-size=2"],
     "deepseek-on": ["--speculation=on"],
-    "glm-mtp": ["--speculative-algorithm=NEXTN", "--speculation=on"],
+    "glm-mtp": ["--speculative-algorithm=NEXTN", "--speculation=on", THRESHOLD],
 }
 MODELS = {
     "llama": tiny.llama,
@@ -158,9 +159,14 @@ def test_a_weight_update_is_refused_before_anything_changes(pair):
             assert reply.status_code == 400, reply.text
             assert ("a checkpoint of its own" if own else "packed at start") in reply.text
         Reference(target).assert_greedy(prompt, live.generate(prompt, 16, ignore_eos=True))
-    if setup == "llama-auto":
-        reply = server.post("/begin_weight_update", {"selector": "target"}, headers=ADMIN)
-        assert server.on_cuda or "packed at start" in reply.text
+    if setup == "llama-auto" and not server.on_cuda:
+        for selector, cause in (("target", "packed at start"), ("draft", "checkpoint of its own")):
+            reply = server.post("/begin_weight_update", {"selector": selector}, headers=ADMIN)
+            assert cause in reply.text
+    if setup == "glm-mtp":
+        body = {"model_path": str(target), "recapture_cuda_graph": True}
+        reply = server.post("/update_weights_from_disk", body, headers=ADMIN)
+        assert "only one draft depth" in reply.text
 
 
 def bodies(text):
@@ -232,7 +238,7 @@ def test_the_body_limit_is_exact(plain, is_chunked, extra, status):
 def test_a_long_text_that_fits_is_served_and_the_limit_can_be_set(tmp_path):
     target, _ = tiny.llama(tmp_path)
     file = target / "tokenizer.json"
-    tokenizer, word = json.loads(file.read_text()), "y" * 500
+    tokenizer, word = json.loads(file.read_text()), "y" * 512
     tokenizer["normalizer"] = {"type": "Replace", "pattern": {"String": word}, "content": "y"}
     file.write_text(json.dumps(tokenizer))
     with serve(tmp_path, target, "--max-request-mib=1") as server:

@@ -1,24 +1,26 @@
 """Which weight updates a speculating server must refuse, before anything is written.
 
-The answers depend only on the server's arguments, so all ranks refuse together.
+The answers depend only on the server's arguments, so all ranks and pipeline stages refuse together.
 """
 
-from typing import Any
+from functools import cache
 
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_model, get_spec
 
 _RESTART = "Nothing was changed. Restart the server on the new weights"
 
 
-def refusal(worker: Any, selector: str, recaptures: bool = False) -> str | None:
-    """`worker` is the speculative one, if any. `selector` is `target`, `draft` or `all`."""
-    if worker is None:
-        return None
+def refusal(selector: str, recaptures: bool = False) -> str | None:
+    """`selector` is `target`, `draft` or `all`."""
     spec = get_spec()
-    if selector == "all" and _has_own_checkpoint(worker):
+    if spec.speculative_algorithm is None:
+        return None
+    if _drafter_has_own_checkpoint() and selector != "target":
         return (
-            "The drafter has a checkpoint of its own, and this update would load the target's "
-            f"weights into it. {_RESTART}, or update the target alone with selector=target."
+            "The drafter has a checkpoint of its own and shares the target's embedding, so this "
+            f"update would write one model's weights into the other. {_RESTART}. Or update the "
+            "target alone: /begin_weight_update, then /update_weights_from_tensor or "
+            "/update_weights_from_distributed, each with selector=target, then /end_weight_update."
         )
     if selector != "draft" and spec.speculative_token_map and spec.speculative_algorithm == "EAGLE":
         return (
@@ -33,8 +35,7 @@ def refusal(worker: Any, selector: str, recaptures: bool = False) -> str | None:
     return None
 
 
-def _has_own_checkpoint(worker: Any) -> bool:
+@cache  # An update changes the target's path, but the first call comes before any.
+def _drafter_has_own_checkpoint() -> bool:
     """An MTP head is read from the target's checkpoint, so one update renews both."""
-    target = worker.target_worker.model_runner.model_config.model_path
-    runners = worker.weight_update_runners()
-    return any(runner.model_config.model_path != target for _, runner in runners)
+    return get_spec().speculative_draft_model_path not in (None, get_model().model_path)

@@ -55,6 +55,11 @@ class TextLimit:
         self.check(text)
         return self._manager.tokenizer.encode(text, **options)
 
+    def check_request(self, request: Any) -> None:
+        """An embedding request may ask for its text to be cut to the context."""
+        if getattr(request, "embedding_truncate", None) not in ("START", "END"):
+            self.check(request.text)
+
     def check(self, texts: object) -> None:
         """Takes a text or lists of them. Raises ValueError, which SGLang answers with 400."""
         if isinstance(texts, list):

@@ -123,7 +123,7 @@ class EagleWorker(EAGLEWorkerV2):
         context = self.target_worker.model_config.context_len
         longest = max((request.seqlen for request in batch.reqs), default=0)
         if longest + 2 * self._widest_round > context:
-            batch.spec_info.positions.clamp_(max=context - 1)
+            batch.spec_info.positions = batch.spec_info.positions.clamp(max=context - 1)
         return super().verify(batch, *args, **kwargs)
 
     def _on_verified(self, round_: Round | None, result: Any) -> None:
