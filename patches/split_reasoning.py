@@ -10,6 +10,7 @@ from sgl_eagle.patching import (
 )
 
 CHAT = "srt/entrypoints/openai/serving_chat.py"
+PARSER = "srt/parser/reasoning_parser.py"
 RESPONSES = "srt/entrypoints/openai/serving_responses.py"
 
 PATCH = Patch(
@@ -57,13 +58,24 @@ PATCH = Patch(
             code="request._reasoning_phase = chat_request._reasoning_phase",
         ),
         Append(
-            file="srt/parser/reasoning_parser.py",
+            file=PARSER,
             scope="ReasoningParser.__init__",
             code="""
                 from sgl_eagle.runtime.reasoning.detector import replace_detector
+                from sgl_eagle.runtime.reasoning.nonempty import NonemptyContent
 
                 self.detector = replace_detector(model_type.lower(), self.detector, request)
+                self._nonempty = NonemptyContent(self.detector, stream_reasoning)
             """,
+        ),
+        *(
+            InsertAfter(
+                file=PARSER,
+                scope=f"ReasoningParser.{method}",
+                anchor="ret = ...",
+                code=f"self._nonempty.apply(ret, last={method != 'parse_stream_chunk'})",
+            )
+            for method in ("parse_non_stream", "parse_stream_chunk", "parse_stream_end")
         ),
         # An aborted stream gives up the text that was held back, as an aborted whole reply does.
         ReplaceExpression(

@@ -1,5 +1,6 @@
 """The patched SGLang's ReasoningParser, streamed and whole. Expected values are model-labelled."""
 
+import functools
 import itertools
 import random
 import re
@@ -123,12 +124,35 @@ def test_without_stream_reasoning_the_reasoning_comes_in_one_piece(make):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("r", ("", "r")), ("r</think>", ("", "r")), ("r</think>a", ("r", "a"))]
+    ("text", "expected"),
+    [
+        ("r", ("", "r")),
+        ("r</think>", ("", "r")),
+        ("r</think> ", ("", "r")),
+        ("r</think>\n\n\t", ("", "r")),
+        ("r</think>a", ("r", "a")),
+        ("r</think>\n a ", ("r", "\n a ")),
+    ],
 )
 def test_force_nonempty_content(make, text, expected):
     assert_splits(lambda: make("glm45", OPENED, False, force_nonempty_content=True), text, expected)
     eager = make("glm45", OPENED, force_nonempty_content=True)
     assert streamed(eager, text) == ("r", expected[1])
+
+
+@pytest.mark.parametrize(
+    ("parser", "start", "end"),
+    [
+        ("gpt-oss", ANALYSIS, NEXT + FINAL),
+        ("nemotron_3", "<think>", "</think>"),
+        ("mistral", "[THINK]", "[/THINK]"),
+    ],
+)
+@pytest.mark.parametrize(("answer", "expected"), [(" ", ("", "r")), ("a", ("r", "a"))])
+def test_white_space_is_no_answer_with_any_parser(make, parser, start, end, answer, expected):
+    pieces = [start, "r", end, answer]
+    new = functools.partial(make, parser, None, False, force_nonempty_content=True)
+    assert new().parse_non_stream("".join(pieces)) == streamed(new(), pieces) == expected
 
 
 def test_without_a_prompt_each_parser_keeps_its_own_default(sglang):

@@ -32,8 +32,6 @@ class SplittingDetector(BaseReasoningFormatDetector):
         self._stock = stock
         self._splitter = splitter
         self._withheld = ""
-        self._unanswered = ""  # the reasoning so far, while it may have to stand in for content
-        self._needs_content = self._force_nonempty_content
 
     @property
     def in_reasoning(self) -> bool:
@@ -57,13 +55,8 @@ class SplittingDetector(BaseReasoningFormatDetector):
 
     def _step(self, text: str, last: bool) -> Any:
         reasoning, content = self._splitter.feed(text, last)
-        if self._needs_content:
-            self._unanswered += reasoning
-            self._needs_content = not content
         reasoning, self._withheld = self._withheld + reasoning, ""
-        if last and self._needs_content:
-            reasoning, content = "", self._unanswered
-        elif not (last or self.stream_reasoning) and (self.in_reasoning or self._needs_content):
+        if self.in_reasoning and not (last or self.stream_reasoning):
             reasoning, self._withheld = "", reasoning
         return StreamingParseResult(normal_text=content, reasoning_text=reasoning)
 
