@@ -7,6 +7,12 @@ from transformers import PreTrainedTokenizerFast
 
 _OFF = "enable_thinking is defined and not enable_thinking"
 _STRIPPED = "{{ (m.content or '').split('</think>')[-1] }}"
+_JSON = "{{ f.arguments | tojson }}"
+
+
+def _pairs(pair):
+    pair = pair.replace("KEY", "{{ key }}").replace("VALUE", "{{ value }}")
+    return f"{{% for key, value in f.arguments.items() %}}{pair}{{% endfor %}}"
 
 
 def _template(user, assistant, call, prompt, start="", end="", reply="{{ m.content or '' }}"):
@@ -19,13 +25,17 @@ def _template(user, assistant, call, prompt, start="", end="", reply="{{ m.conte
 
 
 def _kimi(prompt, **parts):
-    call = "<|tool_calls_section_begin|>{{ tc.id }}<|tool_calls_section_end|>"
+    call = (
+        "<|tool_calls_section_begin|><|tool_call_begin|>{{ tc.id }}<|tool_call_argument_begin|>"
+        f"{_JSON}<|tool_call_end|><|tool_calls_section_end|>"
+    )
     roles = "<|im_user|>user<|im_middle|>", "<|im_assistant|>assistant<|im_middle|>"
     return _template(*roles, call, prompt, end="<|im_end|>", **parts)
 
 
 def _glm(prompt, gap=""):
-    call = f"<tool_call>{{{{ f.name }}}}{gap}<arg_key>k</arg_key><arg_value>v</arg_value>"
+    pairs = _pairs(f"<arg_key>KEY</arg_key>{gap}<arg_value>VALUE</arg_value>{gap}")
+    call = f"<tool_call>{{{{ f.name }}}}{gap}{pairs}</tool_call>"
     reply = "<think></think>{{ m.content }}"
     return _template("<|user|>", "<|assistant|>", call, prompt, "[gMASK]<sop>", reply=reply)
 
@@ -34,8 +44,28 @@ def _deepseek(call, prompt, start="", reply=_STRIPPED):
     return _template("<｜User｜>", "<｜Assistant｜>", call, prompt, start, reply=reply)
 
 
+def _mistral(call):
+    return _template("[INST]", "[/INST]", f"[TOOL_CALLS]{{{{ f.name }}}}{call}", "", end="</s>")
+
+
+def _xml(tag):
+    pairs = _pairs("<parameter=KEY>VALUE</parameter>\n")
+    call = f"<{tag}>\n<function={{{{ f.name }}}}>\n{pairs}</function>\n</{tag}>"
+    return _template("<|user|>", "<|assistant|>", call, "")
+
+
+def _dsml(section):
+    pairs = _pairs(
+        '<{{ dsml }}parameter name="KEY" string="{{ (value is string) | tojson }}">'
+        "VALUE</{{ dsml }}parameter>\n"
+    )
+    invoke = '<{{ dsml }}invoke name="{{ f.name }}">\n' + pairs + "</{{ dsml }}invoke>"
+    call = f"<{{{{ dsml }}}}{section}>\n{invoke}\n</{{{{ dsml }}}}{section}>"
+    return _deepseek(call, _SWITCHED, _EDITED + "{% set dsml='｜DSML｜' %}")
+
+
 def _qwen(prompt, **parts):
-    call = '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+    call = '<tool_call>\n{"name": "{{ f.name }}", "arguments": ' + _JSON + "}\n</tool_call>"
     roles = "<|im_start|>user\n", "<|im_start|>assistant\n"
     return _template(*roles, call, prompt, end="<|im_end|>", **parts)
 
@@ -43,10 +73,18 @@ def _qwen(prompt, **parts):
 _KIMI_REPLY = "<think>{{ m.reasoning_content }}</think>{{ m.content }}"
 _QWEN_REPLY = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
 _CALLS = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"
+_CALLS_END = "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
 # R1 joins strings, so it takes the arguments as JSON only.
-_R1_CALL = _CALLS + "{{ tc.type }}<｜tool▁sep｜>{{ f.name + '\n' + f.arguments }}"
-_V31_CALL = _CALLS + "{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}"
-_V32_CALL = '<{{ dsml }}function_calls>\n<{{ dsml }}invoke name="{{ f.name }}">'
+_R1_BODY = "{{ f.name + '\n```json\n' + f.arguments }}\n```"
+_R1_CALL = _CALLS + "{{ tc.type }}<｜tool▁sep｜>" + _R1_BODY + _CALLS_END
+_V31_CALL = _CALLS + "{{ f.name }}<｜tool▁sep｜>" + _JSON + _CALLS_END
+_MINIMAX_CALL = (
+    '<minimax:tool_call>\n<invoke name="{{ f.name }}">\n'
+    + _pairs('<parameter name="KEY">VALUE</parameter>\n')
+    + "</invoke>\n</minimax:tool_call>"
+)
+_LLAMA_CALL = '{"name": "{{ f.name }}", "parameters": ' + _JSON + "}"
+_LLAMA_ROLES = "<|start_header_id|>user\n", "<|start_header_id|>assistant\n"
 # Copies that take either switch, in a way that SGLang's rules do not follow.
 _EDITED = "{% set on = thinking if thinking is defined else enable_thinking %}"
 _SWITCHED = "<think>{% if not on %}</think>{% endif %}"
@@ -70,7 +108,8 @@ TEMPLATES = {
         "{% if not thinking is defined %}{% set thinking = false %}{% endif %}",
     ),
     "DeepSeek-V3.1, edited": _deepseek(_V31_CALL, _SWITCHED, _EDITED),
-    "DeepSeek-V3.2, edited": _deepseek(_V32_CALL, _SWITCHED, _EDITED + "{% set dsml='｜DSML｜' %}"),
+    "DeepSeek-V3.2, edited": _dsml("function_calls"),
+    "DeepSeek-V4, edited": _dsml("tool_calls"),
     "Qwen3": _qwen(
         "{% if enable_thinking is defined and enable_thinking is false %}"
         "<think>\n\n</think>\n\n{% endif %}",
@@ -79,16 +118,22 @@ TEMPLATES = {
     "Qwen3-Thinking-2507": _qwen("<think>\n", reply=_QWEN_REPLY + _STRIPPED),
     "Qwen3-Instruct-2507, edited": _qwen("", reply=_QWEN_REPLY + _STRIPPED),
     "Qwen2.5": _qwen(""),
-    "MiniMax-M2": _template("]~b]user\n", "]~b]ai\n", "<minimax:tool_call>", "<think>\n"),
+    "QwQ": _qwen("{% if messages[-1].role == 'user' %}<think>\n{% endif %}"),
+    "MiniMax-M2": _template("]~b]user\n", "]~b]ai\n", _MINIMAX_CALL, "<think>\n"),
     "gpt-oss": _template(
         "<|start|>user<|message|>",
         "<|start|>assistant",
-        "",
+        " to=functions.{{ f.name }}<|channel|>commentary json<|message|>" + _JSON,
         "",
         end="<|end|>",
         reply="<|channel|>final<|message|>{{ m.content }}",
     ),
-    "Llama-3": _template("<|start_header_id|>user\n", "<|start_header_id|>assistant\n", "", ""),
+    "Qwen3-Coder": _xml("tool_call"),
+    "Seed-OSS": _xml("seed:tool_call"),
+    "Devstral": _mistral("[ARGS]" + _JSON),
+    "Mistral-Small-3.2": _mistral("[CALL_ID]{{ tc.id }}[ARGS]" + _JSON),
+    "Llama-3": _template(*_LLAMA_ROLES, "", ""),
+    "Llama-3.1": _template(*_LLAMA_ROLES, _LLAMA_CALL, "", end="<|eot_id|>"),
     "no control tokens": _template("User: ", "\nAssistant: ", "", ""),
 }
 

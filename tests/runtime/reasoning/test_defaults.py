@@ -24,13 +24,20 @@ RIGHT = {
     "DeepSeek-V3.1": ("deepseek-v3", "deepseekv31"),
     "DeepSeek-V3.1, edited": ("deepseek-v3", "deepseekv31"),
     "DeepSeek-V3.2, edited": ("deepseek-v3", "deepseekv32"),
+    "DeepSeek-V4, edited": ("deepseek-v3", "deepseekv4"),
     "Qwen3": ("qwen3", "qwen"),
     "Qwen3-Thinking-2507": ("qwen3", "qwen"),
     "Qwen3-Instruct-2507, edited": (None, "qwen"),
     "Qwen2.5": (None, "qwen"),
     "MiniMax-M2": ("minimax", "minimax-m2"),
     "gpt-oss": ("gpt-oss", "gpt-oss"),
+    "QwQ": ("qwen3", "qwen"),
+    "Qwen3-Coder": (None, "qwen3_coder"),
+    "Seed-OSS": (None, None),
+    "Devstral": (None, "mistral"),
+    "Mistral-Small-3.2": (None, None),
     "Llama-3": (None, None),
+    "Llama-3.1": (None, "llama3"),
     "no control tokens": (None, None),
 }
 KIMI = TEMPLATES["Kimi-K2.5"]
@@ -123,5 +130,17 @@ def test_the_log_gives_the_choice_and_the_reason_and_no_discarded_guess(parsers,
     assert [line.partition("] ")[2] for line in log if "parser" in line] == [
         "Using --reasoning-parser none: the chat template resembles kimi_k2, but its prompts show "
         "no thinking.",
-        "Using --tool-call-parser kimi_k2: SGLang's rules match the chat template.",
+        "Using --tool-call-parser kimi_k2: it reads back the tool call that the chat template "
+        "writes.",
     ]
+
+
+def test_a_format_that_no_parser_reads_gets_one_line_and_no_complaints(parsers, capsys):
+    parsers(TEMPLATES["Seed-OSS"], "--reasoning-parser", "none")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--tool-call-parser none: no parser reads the tool call" in line
+
+
+def test_a_template_that_only_describes_its_calls_leaves_sglangs_choice(parsers):
+    described = TEMPLATES["Seed-OSS"].replace("m.tool_calls or []", "[]")
+    assert parsers(described)[1] == "qwen3_coder"

@@ -9,15 +9,14 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.entrypoints.openai.chat_encoding import resolve_chat_encoding_spec
+from sglang.srt.entrypoints.openai.protocol import Tool
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
 from sglang.srt.parser import template_detection as stock
 from sglang.srt.parser.conversation import get_conv_template_by_model_path
 
 from sgl_eagle.runtime.adapter import warn_of_limits
-from sgl_eagle.runtime.reasoning.detection import (
-    ParserChoice,
-    choose_reasoning_parser,
-    choose_tool_call_parser,
-)
+from sgl_eagle.runtime.reasoning.detection import ParserChoice, Render, choose_reasoning_parser
+from sgl_eagle.runtime.tools.detection import TOOL, choose_tool_call_parser
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +80,19 @@ def _choose(
         tokenizer.apply_chat_template, chat_template=features.template, tokenize=False
     )
     if field == "tool_call_parser":
-        return choose_tool_call_parser(render, guess)
+        return _try_tool_call_parsers(render, guess, tokenizer)
     has_switch = features.reasoning_config is not None
     return choose_reasoning_parser(render, features.template, guess, has_switch)
+
+
+def _try_tool_call_parsers(render: Render, guess: str | None, tokenizer: Any) -> ParserChoice:
+    # Some parsers copy the whole vocabulary when they are built.
+    make_parser = functools.cache(
+        functools.partial(FunctionCallParser, [Tool(**TOOL)], tokenizer=tokenizer)
+    )
+    names = FunctionCallParser.ToolCallParserEnum
+    logging.disable(logging.ERROR)  # Parsers complain of each other's formats.
+    try:
+        return choose_tool_call_parser(render, guess, names, make_parser)
+    finally:
+        logging.disable(logging.NOTSET)

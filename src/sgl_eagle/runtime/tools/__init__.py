@@ -1,0 +1,1 @@
+"""Tool calls: which parser reads them, and what the APIs promise of them."""
