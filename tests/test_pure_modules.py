@@ -21,6 +21,8 @@ def imports():
         "runtime.reasoning.harmony",
         "runtime.reasoning.leaks",
         "runtime.reasoning.prompts",
+        "runtime.tools.detection",
+        "runtime.tools.json_calls",
     ],
 )
 def test_it_imports_neither_sglang_nor_torch(imports, module):

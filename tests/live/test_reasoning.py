@@ -14,15 +14,18 @@ from sgl_eagle.client.prompts import Conversation
 from sgl_eagle.datagen.chat_template import Template
 from sgl_eagle.datagen.generation_client import GenerationClient
 from sgl_eagle.datagen.settings import GenerateSettings
+from support.apis import APIS, Chat, Responses, Turn
 from support.forkserver import CPU_ENVIRONMENT
 from support.servers import COMMAND, launch, serve, sgl_eagle
 from support.templates import TEMPLATES
-from support.thinker import ANSWER, CALL, QUOTE, QUOTING, THOUGHT, TOOLS
+from support.thinker import ANSWER, CALL, QUOTE, QUOTING, TEMPLATE, THOUGHT, TOOLS
 
 CHAT = "/v1/chat/completions"
 LEAKS = "sgl_eagle:reasoning_leaks_total"
 QUESTION = {"role": "user", "content": "What is 2 + 3?"}
 RESULT = {"role": "tool", "content": "5", "tool_call_id": "functions.look:0"}
+LOOK = {"look": {"type": "object"}}
+FIVE = {"type": "object", "properties": {"a": {"const": 5}}, "required": ["a"]}
 UNOPENED = {"chat_template_kwargs": {"opened": False}}
 
 
@@ -60,6 +63,13 @@ def parserless(tmp_path_factory, model):
         folder, command, env={"PYTHONPATH": tree, **CPU_ENVIRONMENT}, ready="fired up"
     ) as server:
         yield server
+
+
+@pytest.fixture
+def primary(server):
+    if server.is_older:
+        pytest.skip("SGLang 0.5.23 keeps its own handling of tools")
+    return server
 
 
 def check(server):
@@ -113,6 +123,10 @@ class TestWithNoFlag:
         assert "Using --tool-call-parser kimi_k2" in server.log
         for limit in ("regex does not bind the reply", "is counted in reasoning_tokens"):
             assert (limit in server.log) == server.is_older
+
+    def test_the_leak_counter_is_exported_before_any_leak(self, server):
+        lines = server.http.get(f"{server.url}/metrics").text.splitlines()
+        assert [line.split()[-1] for line in lines if line.startswith(LEAKS)] == ["0.0"]
 
     def test_check_passes(self, server):
         status, report = check(server)
@@ -236,6 +250,34 @@ class TestWithNoFlag:
         thinking, text = server.post("/v1/messages", body).json()["content"]
         assert (thinking["thinking"], text["text"]) == (THOUGHT, ANSWER)
 
+    def test_white_space_after_the_thinking_is_no_answer(self, server):
+        switch = {"chat_template_kwargs": {"force_nonempty_content": True}}
+        message, _ = chat(server, regex=" ", stream_reasoning=False, **switch)
+        assert (message["reasoning"], message["content"]) == (None, THOUGHT)
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize("api", APIS)
+    def test_a_call_in_the_models_own_format_and_its_result(self, primary, api, stream):
+        talk = api(primary, stream, "Why?", LOOK, strict=True)
+        for choice, options in [
+            ("auto", {"parallel": False}),
+            ("auto", {"schema": FIVE}),
+            ("required", {}),
+            ("look", {}),
+        ]:
+            assert talk.ask(choice, **options) == Turn("", [("look", {})])
+        talk.send_results("5")
+        assert talk.ask("look") == Turn("", [("look", {})])
+        assert "ignores `tools`" not in primary.log
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_beside_tools_a_schema_still_binds_the_answer(self, primary, tokenizer, stream):
+        spaces = [token for token in range(len(tokenizer)) if tokenizer.decode(token).isspace()]
+        bias = dict.fromkeys([*spaces, tokenizer.encode(CALL)[0]], -100)
+        bias[tokenizer.convert_tokens_to_ids("</think>")] = 8
+        turn = Chat(primary, stream, "Why?", LOOK).ask("auto", schema=FIVE, logit_bias=bias)
+        assert (json.loads(turn.text), turn.calls) == ({"a": 5}, [])
+
     def test_the_responses_api(self, server, tokenizer):
         count = len(tokenizer.encode(f"{THOUGHT}</think>"))
         assert respond(server) == ({"reasoning": THOUGHT, "message": ANSWER}, count)
@@ -283,6 +325,41 @@ def test_with_special_tags_several_workers_and_incremental_output(tmp_path, mode
         for fields in ({}, UNOPENED):
             message, _ = chat(server, **fields)
             assert (message["reasoning"], message["content"]) == (THOUGHT, ANSWER)
+
+
+@pytest.mark.full
+def test_a_thinking_model_with_no_tool_parser_thinks_and_then_makes_the_forced_call(
+    tmp_path, model
+):
+    template = tmp_path / "toolless.jinja"
+    template.write_text(TEMPLATE.replace("if tools", "if false"))
+    flags = ["--chat-template", template, "--tool-call-parser", "none", "--speculation", "on"]
+    flags += ["--constrained-json-disable-any-whitespace", "--drafter", model[1]]
+    with serve(tmp_path, model[0], *flags) as server:
+        for api, stream in itertools.product(APIS, (False, True)):
+            talk = api(server, stream, "Why?", {"look": FIVE})
+            assert talk.ask("look", tokens=99) == Turn("", [("look", {"a": 5})])
+            assert THOUGHT in str(talk.last)
+        talk = Chat(server, True, "Why?", {"look": FIVE})
+        turn = talk.ask("look", tokens=99, extra_body={"separate_reasoning": False})
+        assert turn == Turn(f"{THOUGHT}</think>", [("look", {"a": 5})])
+
+
+@pytest.mark.full
+def test_responses_shows_kimi_its_calls_as_chat_does(tmp_path, model):
+    template = tmp_path / "kimi.jinja"
+    template.write_text(TEMPLATES["Kimi-K2.5"])
+    with serve(tmp_path, model[0], "--chat-template", template) as server:
+        talk = Responses(server, False, "Why?", LOOK)
+        call = {"name": "look", "arguments": "{}"}
+        turn = {"role": "assistant", "tool_calls": [{"id": "functions.look:0", "function": call}]}
+        _, usage = chat(server, messages=[*talk.history, turn, RESULT], max_tokens=1)
+        talk.history += [
+            {"type": "function_call", "call_id": f"call_{'7' * 24}", **call},
+            {"type": "function_call_output", "call_id": f"call_{'7' * 24}", "output": "5"},
+        ]
+        talk.ask("auto", tokens=1)
+        assert talk.last.usage.input_tokens == usage["prompt_tokens"]
 
 
 @pytest.mark.full

@@ -1,0 +1,3 @@
+from support.patched import sglang
+
+__all__ = ["sglang"]
