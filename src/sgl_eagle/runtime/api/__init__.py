@@ -1,1 +1,1 @@
-"""What the HTTP routes do differently from SGLang's."""
+"""Where SGLang's HTTP routes would mislead an agent or an evaluation harness."""
