@@ -85,12 +85,7 @@ PATCH = Patch(
             file=DETOKENIZER,
             scope="DetokenizeState.step",
             anchor="trim_matched_stop(...)",
-            code="""stops.trim_last_stop(
-                trim_matched_stop,
-                self.get_decoded_text() + new_text,
-                finished_reason,
-                self.header.no_stop_trim,
-            )""",
+            code="stops.trim_last_stop(self, trim_matched_stop, new_text, finished_reason)",
         ),
     ),
 )

@@ -73,13 +73,11 @@ def may_be_in_stop(request: Any) -> bool:
 
 
 def trim_last_stop(
-    trim: Callable[[str, dict[str, Any], bool], str],
-    text: str,
-    finish_reason: dict[str, Any],
-    keeps_stop: bool,
+    state: Any, trim: Callable[..., str], new_text: str, finish_reason: dict[str, Any]
 ) -> str:
     """SGLang's `trim` cuts at the first occurrence, so it is shown only the one that matched."""
+    text = state.get_decoded_text() + new_text
     tail = finish_reason.pop(MATCHED_TAIL, text)
     if not text.endswith(tail):  # The match is in a special token, which the text leaves out.
         return text
-    return text.removesuffix(tail) + trim(tail, finish_reason, keeps_stop)
+    return text.removesuffix(tail) + trim(tail, finish_reason, state.header.no_stop_trim)
