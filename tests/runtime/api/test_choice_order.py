@@ -26,3 +26,21 @@ def test_choices_start_in_order_and_keep_every_output(indexes):
     sent = asyncio.run(collect())
     assert list(dict.fromkeys(output["index"] for output in sent)) == [0, 1, 2, 3]
     assert by_choice(sent) == by_choice(given_outputs)
+
+
+def test_closing_the_stream_closes_its_source_which_aborts_the_request():
+    closed = []
+
+    async def source():
+        try:
+            yield {"index": 0}
+        finally:
+            closed.append(True)
+
+    async def leave_early():
+        stream = starting_in_order(source())
+        await anext(stream)
+        await stream.aclose()
+        assert closed
+
+    asyncio.run(leave_early())
