@@ -18,7 +18,7 @@ PURE_TESTS := $(addprefix tests/,runtime/speculation/policy runtime/speculation/
 	launch/test_plan.py memory/test_speculation.py launch/test_hardware.py launch/test_output.py doctor check client bench \
 	patching test_pure_modules.py) --ignore tests/patching/test_real_wheel.py
 
-.PHONY: serve test test-fast test-full lint setup gpu-bundle
+.PHONY: serve test test-fast test-full test-image lint setup gpu-bundle
 
 serve: $(INSTALLED)  ## make serve ARGS="MODEL --port 8000"
 	exec $(BIN)/sgl-eagle serve $(ARGS)
@@ -31,6 +31,9 @@ test-fast: $(INSTALLED)  ## the pure cores: no server, no training, no kernel
 
 test-full: $(INSTALLED)
 	$(PYTEST) $(ARGS)
+
+test-image:  ## as root, with buildah and debootstrap; see docs/deployment.md
+	$(PYTHON) deploy/try_image.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

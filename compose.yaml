@@ -8,17 +8,21 @@ services:
       args:
         - SGLANG_IMAGE
     # Inside the container the server must listen on every address. `ports` decides who reaches it.
-    command: serve ${MODEL:-} --host 0.0.0.0 ${SGL_EAGLE_API_KEY:+--api-key=$SGL_EAGLE_API_KEY} ${FLAGS:-}
+    command: serve ${MODEL:-} --host 0.0.0.0 ${FLAGS:-}
     ports:
       - "${BIND:-127.0.0.1}:${PORT:-30000}:30000"
     environment:
       - HF_TOKEN
+      - HF_HUB_OFFLINE
       - SGL_EAGLE_API_KEY
+      - SGL_EAGLE_ADMIN_API_KEY
       - NCCL_P2P_DISABLE
+      - NCCL_P2P_LEVEL
     volumes:
       - cache:/cache
       - downloads:/cache/huggingface
       - ${MODELS:-models}:/models:ro
+      - ${DATA:-data}:/data
     deploy:
       resources:
         reservations:
@@ -36,5 +40,6 @@ services:
 
 volumes:
   cache:
+  data:
   downloads:
   models:

@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from sgl_eagle.cli.serve import DRAIN_SECONDS
+from sgl_eagle.launch.health import health_seconds
 from sgl_eagle.launch.options import Options
 from sgl_eagle.patching import releases
 from sgl_eagle.patching.source import find_source
@@ -23,6 +24,7 @@ from support.servers import environment, launch, survivors
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+SERVICE = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["sgl-eagle"]
 VERSION = releases.DEFAULT_VERSION
 EDITABLE = f"""
 [project]
@@ -39,12 +41,36 @@ def instruction(name):
     return re.findall(rf"^{name} (.*)", DOCKERFILE, re.MULTILINE)
 
 
+def variables():
+    return dict(word.split("=") for line in instruction("ENV") for word in shlex.split(line))
+
+
 def test_the_files_agree_with_the_code():
-    service = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["sgl-eagle"]
-    assert instruction("ARG") == [f"SGLANG_IMAGE=lmsysorg/sglang:v{VERSION}"]
+    assert instruction("ARG")[0] == f"SGLANG_IMAGE=lmsysorg/sglang:v{VERSION}"
     assert instruction("EXPOSE") == [str(Options.port)]
-    assert service["ports"] == [f"${{BIND:-127.0.0.1}}:${{PORT:-30000}}:{Options.port}"]
-    assert int(service["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
+    assert SERVICE["ports"] == [f"${{BIND:-127.0.0.1}}:${{PORT:-30000}}:{Options.port}"]
+    assert int(SERVICE["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
+
+
+def test_the_health_check_outwaits_the_server_and_docker_outwaits_the_check(monkeypatch):
+    patience = variables()["SGLANG_HEALTH_CHECK_TIMEOUT"]
+    monkeypatch.setenv("SGLANG_HEALTH_CHECK_TIMEOUT", patience)
+    limit = re.search(r"--timeout=(\d+)s", instruction("HEALTHCHECK")[0])[1]
+    assert int(patience) < health_seconds() < int(limit)
+
+
+def test_compose_passes_the_keys_in_the_environment_alone():
+    assert "key" not in SERVICE["command"].lower()
+    keys = {"SGL_EAGLE_API_KEY", "SGL_EAGLE_ADMIN_API_KEY"}
+    assert keys | {"HF_HUB_OFFLINE", "NCCL_P2P_LEVEL"} <= set(SERVICE["environment"])
+
+
+def test_the_image_gives_its_user_each_volume_that_compose_leaves_writable():
+    """A new volume takes its owner from the image's folder."""
+    writable = [each.rpartition(":")[2] for each in SERVICE["volumes"] if not each.endswith(":ro")]
+    owned = re.search(r"install -d -o 10001 -g 0 -m 775 (.*)", DOCKERFILE)[1].split()
+    assert "/data" in writable
+    assert sorted(writable) == sorted(owned)
 
 
 def test_a_tree_in_the_read_only_cache_is_used(tmp_path, monkeypatch):
@@ -108,10 +134,9 @@ def build(root):
             shutil.copytree(ROOT / name, context / name, ignore=junk)
         else:
             shutil.copy(ROOT / name, context)
-    early, late = (
-        dict(word.replace("=/", f"={root}/").split("=") for word in shlex.split(line))
-        for line in instruction("ENV")
-    )
+    late = {name: re.sub("^/", f"{root}/", value) for name, value in variables().items()}
+    del late["PATH"]  # The CPU base's.
+    early = {"SGL_EAGLE_READONLY_CACHE": late["SGL_EAGLE_READONLY_CACHE"]}
     early |= {"PATH": f"{root}/venv/bin:{os.defpath}", "SGL_EAGLE_SGLANG": ""}
     command = ["sh", context / "deploy/install.sh", context]
     subprocess.run(command, env=environment(early), check=True, cwd=root)
@@ -146,13 +171,17 @@ def test_the_images_steps(root, tiny_llama, editable):
         return
 
     health = json.loads(instruction("HEALTHCHECK")[0].partition("CMD")[2])
-    command = [*drop, *entry, "serve", target, "--drafter", drafter, "--api-key=k"]
-    with launch(root / "cache", command, env, ready="patched") as server:
+    command = [*drop, *entry, "serve", target, "--drafter", drafter]
+    with launch(
+        root / "cache", command, env | {"SGL_EAGLE_API_KEY": "k"}, ready="patched"
+    ) as server:
         assert run(*health, server.process.pid).returncode == 1
         server.wait_for("sgl-eagle is ready")
         assert run(*health, server.process.pid).stdout == f"{server.url}/health: 200\n"
+        assert server.post("/generate").status_code == 401
         server.http.headers["Authorization"] = "Bearer k"
         assert server.generate([5, 6], 8, ignore_eos=True)["meta_info"]["spec_verify_ct"] > 0
+        assert server.metric("sgl_eagle:rounds_total") > 0
         processes = server.processes()
         assert all(process.uids().effective != 0 for process in processes)
         server.process.terminate()

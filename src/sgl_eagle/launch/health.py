@@ -17,8 +17,10 @@ import psutil
 
 from sgl_eagle.launch.options import Options, parse_options
 
-# SGLang's /health waits 20 s for the scheduler before it answers with a failure.
-_HEALTH_SECONDS = 25
+
+def health_seconds() -> int:
+    """A little longer than SGLang's /health waits for the scheduler before it reports a failure."""
+    return int(os.environ.get("SGLANG_HEALTH_CHECK_TIMEOUT", 20)) + 5
 
 
 def local_url(options: Options, port: int | None = None) -> str:
@@ -58,7 +60,7 @@ def main(pid: str = "1") -> int:
         print("no `sgl-eagle serve` runs here, so there is nothing to check")
         return 0
     url = f"{local_url(options)}/health"
-    status = http_status(url, _HEALTH_SECONDS)
+    status = http_status(url, health_seconds())
     print(f"{url}: {status or 'no answer'}")
     return 0 if status == 200 else 1
 
