@@ -83,7 +83,7 @@ def build(scratch: Path, tag: str, base: str, *flags: str) -> None:
     expect(built.returncode == 0, f"{tag} is built on {base}")
 
 
-def ask(url: str, key: str = "", body: object = None) -> tuple[int, str]:
+def ask(url: str, key: str = "", body: object = None) -> tuple[int | None, str]:
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -92,16 +92,18 @@ def ask(url: str, key: str = "", body: object = None) -> tuple[int, str]:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, ""
+    except OSError:
+        return None, ""
 
 
 def processes_of(uid: int) -> dict[int, str]:
-    """The command lines of a user's running processes. A zombie has none."""
+    """The command lines of a user's processes, but for zombies and buildah's own."""
     found = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if folder.stat().st_uid == uid and (words := (folder / "cmdline").read_text()):
                 found[int(folder.name)] = words.replace("\0", " ")
-    return found
+    return {pid: line for pid, line in found.items() if not line.startswith("buildah")}
 
 
 def use(container: str, config: dict[str, Any], scratch: Path) -> None:
@@ -116,32 +118,34 @@ def use(container: str, config: dict[str, Any], scratch: Path) -> None:
     run += [f"--env=SSL_CERT_FILE={CERTIFICATES}", container, "--"]
 
     def health() -> tuple[int, str]:
-        check = subprocess.run([*run, *config["Healthcheck"]["Test"][1:]], capture_output=True)
-        return check.returncode, check.stdout.decode().strip()
+        command = [*run, *config["Healthcheck"]["Test"][1:]]
+        check = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        print(check.stdout, end="")
+        return check.returncode, check.stdout.strip()
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     server = subprocess.Popen([*run, *config["Entrypoint"], *config["Cmd"], f"--port={port}"])
-    deadline, verdicts = time.monotonic() + START_SECONDS, [health()]
-    healthy = (0, f"{url}/health: 200")
-    while verdicts[-1] != healthy and server.poll() is None and time.monotonic() < deadline:
-        time.sleep(5)
-        verdicts.append(health())
-    expect(verdicts[-1] == healthy, f"the image's health check passes ({verdicts[-1][1]})")
-    expect((1, f"{url}/health: no answer") in verdicts, "it failed while the server was loading")
+    while not processes_of(uid) and server.poll() is None:
+        time.sleep(0.1)
+    expect(health() == (1, f"{url}/health: no answer"), "the health check fails during the start")
+    deadline = time.monotonic() + START_SECONDS
+    while ask(f"{url}/ready")[0] != 200 and server.poll() is None and time.monotonic() < deadline:
+        time.sleep(1)
+    expect(health() == (0, f"{url}/health: 200"), "the health check passes once it is ready")
 
     written = subprocess.run([*run, "touch", "/data/drafter"]).returncode == 0
     expect(written, "its user can write to /data")
     running = processes_of(uid)
     expect(uid and len(running) > 1, f"{len(running)} processes run as user {uid}")
+    expect(not any(key in line for line in running.values()), "none has the key in its arguments")
     question = {"role": "user", "content": "What is the capital of France?"}
     chat = {"messages": [question], "temperature": 0, "max_tokens": 32}
     status, reply = ask(f"{url}/v1/chat/completions", key, chat)
     answer = json.loads(reply)["choices"][0]["message"]["content"] if status == 200 else status
     expect("Paris" in str(answer), f"the server answers: {answer}")
     expect(ask(f"{url}/v1/chat/completions", "wrong", chat)[0] == 401, "a wrong key gets 401")
-    expect(not any(key in line for line in running.values()), "no process has the key in argv")
     expect("sgl_eagle:rounds_total" in ask(f"{url}/metrics")[1], "/metrics is on")
 
     os.kill(min(running), signal.Signals[config["StopSignal"]])

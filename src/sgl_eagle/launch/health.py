@@ -50,7 +50,9 @@ def _serving(root: psutil.Process) -> Options | None:
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             if [Path(word).name for word in words[1:3]] == ["sgl-eagle", "serve"]:
-                os.chdir(process.cwd())  # The server's --config may be a relative path.
+                # The server's --config may be a relative path. The link leads there even from
+                # another mount namespace, in which the folder's name means nothing.
+                os.chdir(f"/proc/{process.pid}/cwd")
                 return parse_options(words[3:])
     return None
 
