@@ -24,6 +24,12 @@ ROOT = Path(__file__).parents[1]
 DEBIAN, BASE, IMAGE = "sgl-eagle-debian", "sgl-eagle-base", "sgl-eagle-tried"
 CHROOT = "--isolation=chroot"
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+HUB_SETTINGS = (
+    "HF_ENDPOINT",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+)
 START_SECONDS = 1800
 
 
@@ -113,8 +119,7 @@ def use(container: str, config: dict[str, Any], scratch: Path) -> None:
     run = ["buildah", "run", CHROOT, f"--volume={cache}:/cache", f"--env=SGL_EAGLE_API_KEY={key}"]
     # The model is downloaded as this machine would download it.
     run += [f"--volume={os.environ.get('SSL_CERT_FILE', CERTIFICATES)}:{CERTIFICATES}:ro"]
-    hub = [n for n in os.environ if n == "HF_ENDPOINT" or n.endswith(("_TIMEOUT", "_XET"))]
-    run += [f"--env={name}={os.environ[name]}" for name in hub if name.startswith("HF_")]
+    run += [f"--env={name}={os.environ[name]}" for name in HUB_SETTINGS if name in os.environ]
     run += [f"--env=SSL_CERT_FILE={CERTIFICATES}", container, "--"]
 
     def health() -> tuple[int, str]:

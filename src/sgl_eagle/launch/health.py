@@ -50,9 +50,10 @@ def _serving(root: psutil.Process) -> Options | None:
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             if [Path(word).name for word in words[1:3]] == ["sgl-eagle", "serve"]:
-                # The server's --config may be a relative path. The link leads there even from
-                # another mount namespace, in which the folder's name means nothing.
-                os.chdir(f"/proc/{process.pid}/cwd")
+                # The server's --config may be a relative path. Its folder may be closed to us, or
+                # in another mount namespace, and that must not decide the verdict.
+                with contextlib.suppress(OSError):
+                    os.chdir(f"/proc/{process.pid}/cwd")
                 return parse_options(words[3:])
     return None
 
