@@ -106,10 +106,7 @@ CASES = {
     "a growing queue": (replica(queue=rising(1)), [GROWING]),
     "a long but steady queue": (replica(queue=steady(500)), []),
     "a burst that drains": (replica(queue="0+0x47 300-20x12"), []),
-    "ever larger bursts that each drain": (
-        replica(queue=" ".join(f"0 {10 * burst} {5 * burst}" for burst in range(21))),
-        [],
-    ),
+    "a burst that has just arrived": (replica(queue="0+0x52 300-5x7"), []),
     "one priority grows while the total does not": (
         [series(QUEUE, steady(100)), series(QUEUE, rising(1), priority=1)],
         [],
