@@ -20,19 +20,20 @@ groups:
             The drafter does not fit the model or the traffic. Run `sgl-eagle drafter check DRAFTER
             --target MODEL`, or train one on this traffic.
 
-      # The estimate is a little under 1 at depth 0, and keeps its last value on an idle server.
+      # The estimate is 1 at depth 0, and does not count what a resting drafter costs. So a gain of
+      # a few percent is none. It keeps its last value on an idle server.
       - alert: SglEagleSpeculationNotPaying
         expr: |
           max without (tp_rank, pp_rank, moe_ep_rank) (
             avg_over_time(sgl_eagle:estimated_speedup[10m])
-          ) < 0.9
+          ) < 1.05
           and
           max without (tp_rank, pp_rank, moe_ep_rank) (
             sum without (depth) (rate(sgl_eagle:rounds_total[10m]))
           ) > 1
-        for: 20m
+        for: 30m
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: >-
             {{ $labels.instance }} runs at about {{ $value | printf "%.2f" }} of plain decoding's speed.

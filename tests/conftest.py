@@ -23,7 +23,7 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The long files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.parent.name != "live")
+    items.sort(key=lambda item: "live" not in item.path.parts[-3:])
     gc.freeze()  # Or every later collection would walk all that the tests have imported.
 
 

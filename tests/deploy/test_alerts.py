@@ -76,13 +76,17 @@ CASES = {
     "healthy": (replica(), []),
     "idle": (replica(**IDLE), []),
     "idle with a stale estimate": (replica(**IDLE, speedup=steady(0.5)), []),
-    "auto resting at depth 0": (replica(**RESTING, accepted=rising(450), speedup=steady(0.97)), []),
-    "auto resting, as the drafter is useless": (
-        replica(**RESTING, accepted=rising(3), speedup=steady(0.97)),
-        [COLLAPSED],
+    "auto resting through a short peak": (
+        replica(**RESTING, accepted=rising(450), speedup="1.6+0x35 1+0x24"),
+        [],
     ),
-    "auto resting at a cost": (
-        replica(**RESTING, accepted=rising(450), speedup=steady(0.8)),
+    "a small but real gain": (replica(speedup=steady(1.1)), []),
+    "auto resting, as the drafter is useless": (
+        replica(**RESTING, accepted=rising(3), speedup=steady(1)),
+        [COLLAPSED, NOT_PAYING],
+    ),
+    "auto resting for good": (
+        replica(**RESTING, accepted=rising(450), speedup=steady(1)),
         [NOT_PAYING],
     ),
     "a fixed depth": (replica(speedup=None), []),

@@ -157,7 +157,7 @@ class Server:
         raise SglEagleError(f"SGLang stopped: {_describe_exit(self._process.wait())}.")
 
     def drain(self, seconds: float) -> None:
-        """Refuse new requests, and give those in flight this long to finish."""
+        """Fail the probes, and give the requests in flight this long to finish."""
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)

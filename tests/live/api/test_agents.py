@@ -9,7 +9,7 @@ import pytest
 from support.apis import APIS, Chat, Turn
 from support.servers import serve
 
-MANUAL = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/agents.md").read_text()
 EXAMPLES = dict(
     re.findall(r"^## ([^\n]+)\n\n```python\n(.*?)```", MANUAL, re.DOTALL | re.MULTILINE)
 )

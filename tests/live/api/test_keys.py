@@ -16,7 +16,7 @@ from support.servers import GRAPHS, environment, launch, serve, sgl_eagle
 
 KEY, ADMIN = "s3cret-ordinary", "s3cret-admin"
 BOTH = {API_KEY: KEY, ADMIN_API_KEY: ADMIN}
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 MANUAL = (ROOT / "docs/keys.md").read_text()
 HELLO = {"model": "m", "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]}
 NO_GRAPHS = "--cuda-graph-backend-decode=disabled"
