@@ -16,24 +16,28 @@ import time
 from pathlib import Path
 from statistics import fmean, quantiles
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from sgl_eagle.client.http import Client
 from sgl_eagle.common.errors import SglEagleError
 from sgl_eagle.common.script import run_script
 from sgl_eagle.launch.options import parse_options
 from sgl_eagle.launch.private_server import private_server
 
-POLL_SECONDS = 3
+METRIC = "sgl_eagle:estimated_speedup"
+POLL_SECONDS = 5
 
 
 async def read_estimate(url: str, api_key: str | None) -> float | None:
     async with Client(url, api_key) as client:
-        info = await client.get("/server_info")
-    return info["internal_states"][0]["speculation"]["estimated_speedup"]
+        families = text_string_to_metric_families(await client.text("/metrics"))
+    return next((each.samples[0].value for each in families if each.name == METRIC), None)
 
 
 def main() -> None:
     off, auto = (
-        parse_options([f"--speculation={mode}", "--log-level=warning"]) for mode in ("off", "auto")
+        parse_options([f"--speculation={mode}", "--enable-metrics", "--log-level=warning"])
+        for mode in ("off", "auto")
     )
     readings: list[float] = []
     with (

@@ -1,9 +1,10 @@
-"""How long decode rounds take, without ever waiting for the device."""
+"""How long passes take, without ever waiting for the device."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,27 +24,51 @@ class _HostEvent:
         return 1000 * (end._time - self._time)
 
 
+class Timing(NamedTuple):
+    round: Round | None  # None for a prefill
+    seconds: float
+    # The part of those that was spent in `RoundClock.overhead`.
+    overhead: float
+
+
 class RoundClock:
     """A round is timed from the end of the forward pass before it, to count the scheduler's work.
 
-    That pass is its requests' prefill or their last round, so no idle time is counted. A prefill
-    may follow idle time, so it is timed from its own start.
+    That pass is its requests' prefill or their last round, so no idle time is counted. Every call
+    is made on the forward stream.
     """
 
     def __init__(self, device: str) -> None:
         self._device: Any = None if device == "cpu" else torch.get_device_module(device)
-        self._marks: deque[tuple[Any, Round | None, bool]] = deque()
+        self._start: Any = None
+        self._spans: list[tuple[Any, Any]] = []
+        self._passes: deque[tuple[Round | None, Any, Any, list[tuple[Any, Any]]]] = deque()
 
-    def mark(self, ended: Round | None, is_start: bool = False) -> None:
-        """Call on the forward stream after every pass, with None for a prefill, and before one."""
+    def _event(self) -> Any:
         event = self._device.Event(enable_timing=True) if self._device else _HostEvent()
         event.record()
-        self._marks.append((event, ended, is_start))
+        return event
 
-    def finished(self) -> Iterator[tuple[Round | None, float]]:
-        """The passes that the device has finished since the last call, with their seconds."""
-        while len(self._marks) > 1 and self._marks[1][0].query():
-            start, *_ = self._marks.popleft()
-            end, ended, is_start = self._marks[0]
-            if not is_start:
-                yield ended, start.elapsed_time(end) / 1000
+    def restart(self) -> None:
+        """Call before a prefill, which may follow idle time."""
+        self._start = self._event()
+
+    @contextmanager
+    def overhead(self) -> Iterator[None]:
+        start = self._event()
+        yield
+        self._spans.append((start, self._event()))
+
+    def mark(self, ended: Round | None) -> None:
+        """Call after every pass, with None for a prefill."""
+        end = self._event()
+        if self._start is not None:
+            self._passes.append((ended, self._start, end, self._spans))
+        self._start, self._spans = end, []
+
+    def finished(self) -> Iterator[Timing]:
+        """The passes that the device has finished since the last call."""
+        while self._passes and self._passes[0][2].query():
+            ended, start, end, spans = self._passes.popleft()
+            overhead = sum(before.elapsed_time(after) for before, after in spans)
+            yield Timing(ended, start.elapsed_time(end) / 1000, overhead / 1000)

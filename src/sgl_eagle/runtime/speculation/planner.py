@@ -1,6 +1,7 @@
 """Each round's shape for a server that switches depth: the policy, its clock and the ranks."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -84,21 +85,28 @@ class RoundPlanner:
 
     def start_prefill(self) -> None:
         if self._policy is not None:
-            self._clock.mark(None, is_start=True)
+            self._clock.restart()
+
+    def overhead(self, depth: int) -> AbstractContextManager[None]:
+        """Times what an undrafted round does beyond a plain step."""
+        return nullcontext() if depth or self._policy is None else self._clock.overhead()
 
     def record_pass(self, round_: Round | None) -> None:
         """Call on the forward stream after every pass, with None for a prefill."""
         if self._policy is None:
             return
         self._clock.mark(round_)
-        for ended, seconds in self._clock.finished():
+        for ended, seconds, overhead in self._clock.finished():
             if ended is None:
                 self._speedup.record_prefill(seconds)
-            elif ended.load is None:
-                self._speedup.record_time(ended, seconds, cost=1)
-            else:
+                continue
+            cost = 1.0
+            if ended.load is not None:
                 self._policy.record_time(ended.load, ended.arm, seconds)
-                self._speedup.record_time(ended, seconds, self._policy.cost(ended.load, ended.arm))
+                cost = self._policy.cost(ended.load, ended.arm)
+            if not ended.arm:
+                self._speedup.record_overhead(overhead / max(seconds, 1e-9))
+            self._speedup.record_time(ended, seconds, cost)
 
     def record_result(self, round_: Round, result: Any) -> None:
         if self._policy is None:

@@ -1,6 +1,7 @@
 """The EAGLE worker: SGLang's, with our schedule driving its runtime-state switching."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
@@ -87,6 +88,10 @@ class EagleWorker(EAGLEWorkerV2):
         self._selector.depth = depth
         self.activate_step_by_batch(0)
 
+    def _overhead(self) -> AbstractContextManager[None]:
+        planner = self._planner
+        return planner.overhead(self.speculative_num_steps) if planner else nullcontext()
+
     def forward_batch_generation(
         self, batch: ScheduleBatch, *args: Any, **kwargs: Any
     ) -> GenerationBatchResult:
@@ -99,7 +104,8 @@ class EagleWorker(EAGLEWorkerV2):
         elif self._planner is not None:
             self._planner.start_prefill()
         if self._copies is not None:
-            lookup = self._look_up_copies(batch, round_)
+            with self._overhead():
+                lookup = self._look_up_copies(batch, round_)
 
         forward = super().forward_batch_generation
         # The sequence lengths after this pass, or None if they depend on the drafts accepted.
@@ -192,6 +198,6 @@ class EagleWorker(EAGLEWorkerV2):
         # for the whole round, as a KV transfer could land on a freed slot.
         if drafter.kv_only and get_disagg().disaggregation_mode == "null":
             drafter.draft_runner.shared_read_done_event = target.shared_read_done_event
-        with draft_tp_context(drafter.parallel_layout), draft_model_scope():
+        with self._overhead(), draft_tp_context(drafter.parallel_layout), draft_model_scope():
             drafter._draft_extend_for_decode(batch, result)
         return result

@@ -30,6 +30,14 @@ def test_prefill_dilutes_the_gain():
     assert estimator.value == pytest.approx(1.5, abs=1e-3)
 
 
+def test_a_resting_drafter_counts_as_a_loss_and_a_stall_does_not():
+    estimator = SpeedupEstimator()
+    for share in (0.04, 0.6, 0.04):
+        estimator.record_overhead(share)
+    run(estimator, 0.1, 1, 1)
+    assert estimator.value == pytest.approx(0.96)
+
+
 def test_the_estimate_follows_the_load():
     estimator = SpeedupEstimator()
     run(estimator, 0.015, 1.5, 3, count=10_000)

@@ -54,6 +54,7 @@ class AutoPolicy:
         self._deepest = int(self._depths[~self._is_wide].max())
         self._budget: dict[Load, float] = {}
         self._rounds: Counter[Load] = Counter()
+        self._tail_costs = np.zeros(len(arms))
         self._costs = CostEstimator(arms)
         self._acceptance: dict[int, AcceptanceEstimator] = {}  # by context bucket
         self._rounds_since_decision = 0
@@ -97,7 +98,8 @@ class AutoPolicy:
             self._add_bucket(load)
         self._advance_time()
         cost = self._costs.mean(load)
-        penalised_cost = cost + tail_penalty * np.minimum(self._depths, self._deepest)
+        self._tail_costs = tail_penalty * np.minimum(self._depths, self._deepest)
+        penalised_cost = cost + self._tail_costs
         penalised_cost[self._is_wide & (self._depths > wide_limit)] = math.inf
         speed = self._log_tokens(load, copies, 0) - penalised_cost
         # Drafting by mistake is slower than plain decoding, while not drafting only forgoes a gain.
@@ -138,9 +140,9 @@ class AutoPolicy:
             self._acceptance[load.context].age(rounds)
 
     def cost(self, load: Load, arm: int) -> float:
-        """The time of a round at this arm, in undrafted rounds."""
+        """The time of a round at this arm, in undrafted rounds, with a burst's tail penalty."""
         cost = self._costs.mean(load)
-        return math.exp(cost[arm] - cost[0])
+        return math.exp(cost[arm] - cost[0] + self._tail_costs[arm])
 
     def record_acceptance(self, load: Load, arm: int, accepted: Sequence[int]) -> None:
         """`accepted` leaves out the requests that were copying, which the forecast covers."""

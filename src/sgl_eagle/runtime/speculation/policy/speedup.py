@@ -1,7 +1,8 @@
 """The speed-up over plain decoding, estimated from the rounds that ran and what they cost."""
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from statistics import median
 
 from sgl_eagle.runtime.speculation.policy.depths import Round
 
@@ -9,6 +10,8 @@ from sgl_eagle.runtime.speculation.policy.depths import Round
 _WINDOW_SECONDS = 10
 # The halves of a round arrive a round or two apart. An older half has lost its partner.
 _MAX_PENDING = 64
+# The overhead is the median of this many undrafted rounds.
+_OVERHEAD_ROUNDS = 9
 
 
 class SpeedupEstimator:
@@ -21,6 +24,8 @@ class SpeedupEstimator:
     def __init__(self) -> None:
         self._spent = self._plain = 0.0
         self._has_round = False
+        self._overheads: deque[float] = deque(maxlen=_OVERHEAD_ROUNDS)
+        self._plain_step = 1.0  # in undrafted rounds
         self._pending: OrderedDict[int, tuple[Round, dict[str, float]]] = OrderedDict()
 
     @property
@@ -30,9 +35,14 @@ class SpeedupEstimator:
     def record_prefill(self, seconds: float) -> None:
         self._add(seconds, seconds)
 
+    def record_overhead(self, share: float) -> None:
+        """The share of an undrafted round that went to the drafter and the lookup of copies."""
+        self._overheads.append(share)
+        self._plain_step = 1 - median(self._overheads)
+
     def record_time(self, round_: Round, seconds: float, cost: float) -> None:
-        """`cost` is the round's in plain steps."""
-        self._join(round_, seconds=seconds, cost=cost)
+        """`cost` is the round's, in undrafted rounds."""
+        self._join(round_, seconds=seconds, steps=self._plain_step / cost)
 
     def record_tokens(self, round_: Round, tokens: float) -> None:
         """`tokens` is the mean over the round's requests."""
@@ -48,7 +58,7 @@ class SpeedupEstimator:
             return
         known |= half
         self._has_round = True
-        self._add(known["seconds"], known["seconds"] * known["tokens"] / known["cost"])
+        self._add(known["seconds"], known["seconds"] * known["tokens"] * known["steps"])
 
     def _add(self, spent: float, plain: float) -> None:
         decay = math.exp(-spent / _WINDOW_SECONDS)
