@@ -23,6 +23,7 @@ RULES: dict[str, tuple[object, dict[str, Any]]] = {
     "acceptance-ucb": (auto, {"ACCEPTANCE_Z": 0}),
     "min-regret": (auto, {"MIN_TRIAL_REGRET": 0}),
     "first-rounds": (auto, {"FIRST_ROUNDS": auto.HOLD_ROUNDS}),
+    "baseline-trials": (auto, {"MAX_BASELINE_GAP": math.inf, "MIN_BASELINE_GAP": math.inf}),
     "risk-penalty": (auto, {"MAX_RISK_PENALTY": 0}),
     "bucket-correlation": (costs, {"_CORRELATION_LENGTH": 0.05}),
     "min-step": (costs, {"_MIN_STEP": -math.inf}),

@@ -21,9 +21,6 @@ from support.simulation import (
 )
 
 BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
-MISSES_A_GAIN = pytest.mark.xfail(
-    reason="this start reaches 0.966 of the best fixed depth", raises=AssertionError, strict=True
-)
 
 
 @cache
@@ -38,10 +35,8 @@ def steady_loads(machine, delay, seed):
 @pytest.mark.parametrize("seeds", [1, 3])
 @pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("machine", MACHINES)
-def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay, seeds, request):
+def test_within_3_percent_of_the_best_fixed_depth_at_every_load(machine, delay, seeds):
     """From a cold start, and with every trial counted."""
-    if (machine, delay, seeds) == ("cpu", 0, 1):
-        request.applymarker(MISSES_A_GAIN)
     starts = [steady_loads(machine, delay, seed=delay + 2 * n) for n in range(seeds)]
     for batch in BATCHES:
         outcomes = [each[batch] for each in starts]
@@ -86,11 +81,7 @@ def repeated_bursts(cost, rates, noise, tokens, seed):
     ("cost", "rates", "noise", "tokens"),
     [(small_cpu, FAIR, 0.08, 64), (kimi, GOOD, 0.02, 128), (dense_gpu, GOOD, 0.02, 128)],
 )
-def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(
-    cost, rates, noise, tokens, seeds, request
-):
-    if (cost, seeds) == (kimi, 1):
-        request.applymarker(MISSES_A_GAIN)
+def test_a_burst_ends_as_soon_as_at_the_best_fixed_depth(cost, rates, noise, tokens, seeds):
     starts = [repeated_bursts(cost, tuple(rates), noise, tokens, seed) for seed in range(seeds)]
     for batch in starts[0]:
         seconds = sum((each[batch] for each in starts), Counter())

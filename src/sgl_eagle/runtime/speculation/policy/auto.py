@@ -38,10 +38,10 @@ ACCEPTANCE_Z = 1.0
 COST_Z = 1.5
 # A bucket with a full budget uses a wider bound, or one bad measurement could stand for good.
 FULL_BUDGET_COST_Z = 3.0
-# Where drafting clearly wins, no bound may ever lead to depth 0, but the reported speed-up rests on
-# its time. So it gets a trial if, after this many rounds, the standard deviation is above this.
-BASELINE_ROUNDS = 200
-MAX_BASELINE_STD = 0.15
+# Where drafting seems to win, no bound may lead to depth 0 again, and its first time is a cold one.
+# But the reported speed-up rests on that time. So depth 0 gets a trial whenever a bucket's rounds
+# have doubled since its last, at gaps within these bounds.
+MIN_BASELINE_GAP, MAX_BASELINE_GAP = 200, 1600
 # The forecast of copies moves every round, and resuming the drafter costs a pass. So starting or
 # stopping it must gain this much, in log speed.
 HYSTERESIS = 0.02
@@ -53,7 +53,9 @@ class AutoPolicy:
         self._is_wide = is_wide.astype(bool)
         self._deepest = int(self._depths[~self._is_wide].max())
         self._budget: dict[Load, float] = {}
+        # By bucket: its rounds so far, and their count when it last ran depth 0.
         self._rounds: Counter[Load] = Counter()
+        self._last_undrafted: Counter[Load] = Counter()
         self._tail_costs = np.zeros(len(arms))
         self._costs = CostEstimator(arms)
         self._acceptance: dict[int, AcceptanceEstimator] = {}  # by context bucket
@@ -127,8 +129,9 @@ class AutoPolicy:
         return Decision(arm, rounds, is_trial=True)
 
     def _lacks_baseline(self, load: Load, best: int) -> bool:
-        is_due = self._rounds[load] >= BASELINE_ROUNDS and not self._is_wide[best]
-        return is_due and self._costs.std(load, 0)[best] > MAX_BASELINE_STD
+        timed = self._last_undrafted[load]
+        wait = min(max(timed, MIN_BASELINE_GAP), MAX_BASELINE_GAP)
+        return self._rounds[load] - timed >= wait and not self._is_wide[best]
 
     def _advance_time(self) -> None:
         """Refill the budget and age the estimates, for the rounds since the last decision."""
@@ -151,6 +154,8 @@ class AutoPolicy:
     def record_time(self, load: Load, arm: int, seconds: float) -> None:
         self._rounds_since_decision += 1
         self._rounds[load] += 1
+        if not arm:
+            self._last_undrafted[load] = self._rounds[load]
         if self._run_of != (load, arm):
             before = None
             if self._run_of and self._run_of[0] == load:
