@@ -20,8 +20,8 @@ groups:
             The drafter does not fit the model or the traffic. Run `sgl-eagle drafter check DRAFTER
             --target MODEL`, or train one on this traffic.
 
-      # The estimate is 1 at depth 0, and does not count what a resting drafter costs. So a gain of
-      # a few percent is none. It keeps its last value on an idle server.
+      # The estimate errs high, so a gain of a few percent is none. It keeps its last value on an
+      # idle server.
       - alert: SglEagleSpeculationNotPaying
         expr: |
           max without (tp_rank, pp_rank, moe_ep_rank) (

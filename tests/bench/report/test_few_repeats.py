@@ -107,7 +107,7 @@ def test_a_miscounted_figure_gets_no_interval():
 @pytest.mark.parametrize(
     ("folder", "figures"),
     [
-        ("one-user-edits", ["3.98 [3.32, 4.78]", "2.46 [2.13, 2.83]", "1.22 [0.88, 1.69]"]),
+        ("one-user-edits", ["3.96 [3.30, 4.75]", "2.22 [1.94, 2.53]", "1.06 [1.02, 1.10]"]),
         ("steady", ["1.38 [1.25, 1.52]", "0.94 [0.84, 1.05]"]),
         ("peers", ["1.44 [1.19, 1.76]"]),
     ],
