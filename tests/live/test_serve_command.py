@@ -81,7 +81,7 @@ def test_the_built_in_drafter_refuses_another_model(tiny_llama):
 
 @pytest.mark.full
 def test_a_failure_in_the_scheduler_ends_in_one_message(tiny_llama):
-    assert "mem-fraction-static" in refusal(tiny_llama[0], "--mem-fraction-static", 1e-6, status=1)
+    assert "No prompt fits" in refusal(tiny_llama[0], "--context-length", 4, status=1)
 
 
 HANGS = """

@@ -3,9 +3,9 @@
 import json
 from typing import NamedTuple
 
-import anthropic
-import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from support.sdks import sdk_clients
 
 
 class Turn(NamedTuple):
@@ -24,17 +24,7 @@ class Api:
     def __init__(self, server, stream, question, tools, strict=False):
         self.stream, self.tools, self.strict = stream, tools, strict
         self.history = [{"role": "user", "content": question}]
-        options = {"api_key": "none", "max_retries": 0}
-        self.openai = openai.OpenAI(
-            base_url=f"{server.url}/v1",
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-            **options,
-        )
-        self.anthropic = anthropic.Anthropic(
-            base_url=server.url,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
-            **options,
-        )
+        self.openai, self.anthropic = sdk_clients(server)
         self.model = self.openai.models.list().data[0].id
 
     def functions(self):

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-import anthropic
-import openai
+from support.sdks import sdk_clients
 
 MODEL = "tiny"
 QUESTION = [{"role": "user", "content": "hi"}]
@@ -20,17 +19,7 @@ class Answer(NamedTuple):
 class Routes:
     def __init__(self, server):
         self.server = server
-        options = {"api_key": "none", "max_retries": 0}
-        self.openai = openai.OpenAI(
-            base_url=f"{server.url}/v1",
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-            **options,
-        )
-        self.anthropic = anthropic.Anthropic(
-            base_url=server.url,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
-            **options,
-        )
+        self.openai, self.anthropic = sdk_clients(server)
 
     def ask(self, route, stream, tokens, **fields):
         """`fields` have the names of OpenAI's routes."""

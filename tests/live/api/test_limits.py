@@ -11,6 +11,7 @@ import pytest
 
 from support import tiny
 from support.reference import Reference
+from support.sdks import sdk_clients
 from support.servers import OVERLAP, accepted, serve
 
 CONTEXT = 96
@@ -107,7 +108,7 @@ def test_the_openai_routes_fill_the_context_alike(pair):
     turn = [{"role": "user", "content": "Hi"}]
 
     def answers(live):
-        client = openai.OpenAI(base_url=live.url + "/v1", api_key="none")
+        client, claude = sdk_clients(live)
         text = client.completions.create(prompt=[50, 51], max_tokens=CONTEXT - 2, **options)
         chat = client.chat.completions.create(messages=turn, **options)
         room = CONTEXT - chat.usage.prompt_tokens
@@ -116,7 +117,7 @@ def test_the_openai_routes_fill_the_context_alike(pair):
         )
         streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         response = client.responses.create(input=turn, max_output_tokens=room, **options)
-        message = anthropic.Anthropic(base_url=live.url, api_key="none").messages.create(
+        message = claude.messages.create(
             model="default", messages=turn, max_tokens=room, extra_body={"temperature": 0}
         )
         assert text.usage.total_tokens == chat.usage.total_tokens == CONTEXT
@@ -216,11 +217,10 @@ def test_a_huge_text_is_refused_in_little_memory(plain, megabytes, status, cause
 
 def test_the_sdks_name_a_body_that_is_too_large(plain):
     turn = [{"role": "user", "content": "x" * (33 << 20)}]
+    client, claude = sdk_clients(plain)
     with pytest.raises(anthropic.APIStatusError, match="request_too_large"):
-        client = anthropic.Anthropic(base_url=plain.url, api_key="none")
-        client.messages.create(model="default", messages=turn, max_tokens=1)
+        claude.messages.create(model="default", messages=turn, max_tokens=1)
     with pytest.raises(openai.APIStatusError, match="--max-request-mib"):
-        client = openai.OpenAI(base_url=plain.url + "/v1", api_key="none")
         client.chat.completions.create(model="default", messages=turn)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from sgl_eagle.common.draft_shape import widest_batch
 from sgl_eagle.runtime.speculation.clock import RoundClock
@@ -39,13 +39,20 @@ class RoundPlanner:
         self._policy = AutoPolicy(self.arms) if decides else None
         self._clock = RoundClock(worker.device)
         self._speedup = SpeedupEstimator()
+        self._decodes_only = get_disagg().disaggregation_mode == "decode"
+        self._left: dict[str, int] = {}
         self._bursts = Bursts(self._deepest)
         self._requests: Sequence[Any] = ()
         self._wide_limit = 0
 
     def next_round(self, requests: Sequence[Any]) -> Round:
         if self._policy is not None:
-            self._bursts.record({request.rid: _tokens_left(request) for request in requests})
+            left = {request.rid: _tokens_left(request) for request in requests}
+            self._bursts.record(left)
+            # A separate decode server runs no prefill that would end its idle time.
+            if self._decodes_only and self._left.keys().isdisjoint(left):
+                self._clock.restart()
+            self._left = left
         lengths = [request.seqlen for request in requests]
         if self._context - max(lengths) <= self._undrafted_end:
             return Round(0, reason="context_end")
