@@ -165,3 +165,12 @@ def test_no_process_outlives_the_command(tmp_path, tiny_llama, ending, moment):
         server.process.send_signal(ending)
         assert len(processes) >= 2
         assert survivors(processes) == []
+
+
+def test_a_name_that_the_locale_cannot_encode(tmp_path, tiny_llama):
+    config = tmp_path / "config.yaml"
+    config.write_text("served-model-name: café\n", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = sgl_eagle("serve", tiny_llama[0], "--config", config, "--dry-run", env=locale)
+    assert result.returncode == 1
+    assert "Set PYTHONUTF8=1" in result.stderr and "Traceback" not in result.stderr

@@ -34,5 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(error, ReportedError):
             say(f"error: {error}")
         return error.exit_code
+    except UnicodeEncodeError as error:
+        if error.encoding != "ascii":
+            raise
+        say(f"error: this locale cannot encode {error.object[:80]!a}. Set PYTHONUTF8=1.")
+        return 1
     except KeyboardInterrupt:
         return 130
