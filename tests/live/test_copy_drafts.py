@@ -16,11 +16,6 @@ TIGHT = (
     *("--max-total-tokens", 640, "--schedule-conservativeness", 0.1),
     *("--speculative-disable-batch-threshold", 6, "--enable-metrics"),
 )
-MODELS = {
-    "llama": tiny.llama,
-    "deepseek": tiny.deepseek,
-    "glm": lambda folder: (tiny.glm_mtp(folder), None),
-}
 SLOW_SETUPS = (
     *("llama-eagle-tp2", "llama-eagle-mixed", "deepseek-eagle-no-overlap", "glm-mtp"),
     *("deepseek-copy-tp2", "llama-copy-no-overlap", "llama-copy-mixed", "glm-copy"),
@@ -38,7 +33,7 @@ SLOW_SETUPS = (
 def copying(request, tmp_path_factory):
     folder, setup = tmp_path_factory.mktemp("copying"), request.param
     model, source, *_ = setup.split("-")
-    target, drafter = MODELS[model](folder)
+    target, drafter = tiny.WITH_DRAFTERS[model](folder)
     ranks = 2 if "tp2" in setup else 1
     flags = {
         "eagle": ["--drafter", drafter],

@@ -224,3 +224,11 @@ def glm_mtp(folder, shares=True):
 
 if __name__ == "__main__":
     print(*llama(Path(sys.argv[1])))
+
+
+# By name, what writes a target and its drafter. GLM drafts with its own head.
+WITH_DRAFTERS = {
+    "llama": llama,
+    "deepseek": deepseek,
+    "glm": lambda folder: (glm_mtp(folder), None),
+}

@@ -25,11 +25,6 @@ SETUPS = {
     "deepseek-on": ["--speculation=on"],
     "glm-mtp": ["--speculative-algorithm=NEXTN", "--speculation=on", THRESHOLD],
 }
-MODELS = {
-    "llama": tiny.llama,
-    "deepseek": tiny.deepseek,
-    "glm": lambda folder: (tiny.glm_mtp(folder), None),
-}
 QUICK = ("llama-auto", "llama-on")
 COMMON = (
     *(f"--context-length={CONTEXT}", OVERLAP, "--enable-metrics"),
@@ -45,7 +40,7 @@ def plain_server(tmp_path_factory):
     @functools.cache
     def start(model):
         folder = tmp_path_factory.mktemp(model)
-        target, drafter = MODELS[model](folder)
+        target, drafter = tiny.WITH_DRAFTERS[model](folder)
         return stack.enter_context(serve(folder, target, *COMMON)), target, drafter
 
     with contextlib.ExitStack() as stack:
@@ -191,9 +186,7 @@ def bodies(text):
 def growing_by_less_than(server, megabytes):
     """The peak memory of the process that holds the HTTP server."""
     port = int(server.url.rpartition(":")[2])
-    (http,) = [p for p in server.processes() for c in p.net_connections() if c.laddr.port == port][
-        :1
-    ]
+    http = next(p for p in server.processes() for c in p.net_connections() if c.laddr.port == port)
     folder, before = Path(f"/proc/{http.pid}"), http.memory_info().rss
     (folder / "clear_refs").write_text("5")
     yield

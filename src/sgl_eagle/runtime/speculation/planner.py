@@ -40,7 +40,6 @@ class RoundPlanner:
         self._clock = RoundClock(worker.device)
         self._speedup = SpeedupEstimator()
         self._decodes_only = get_disagg().disaggregation_mode == "decode"
-        self._left: dict[str, int] = {}
         self._bursts = Bursts(self._deepest)
         self._requests: Sequence[Any] = ()
         self._wide_limit = 0
@@ -48,11 +47,10 @@ class RoundPlanner:
     def next_round(self, requests: Sequence[Any]) -> Round:
         if self._policy is not None:
             left = {request.rid: _tokens_left(request) for request in requests}
-            self._bursts.record(left)
             # A separate decode server runs no prefill that would end its idle time.
-            if self._decodes_only and self._left.keys().isdisjoint(left):
+            if self._decodes_only and self._bursts.all_new(left):
                 self._clock.restart()
-            self._left = left
+            self._bursts.record(left)
         lengths = [request.seqlen for request in requests]
         if self._context - max(lengths) <= self._undrafted_end:
             return Round(0, reason="context_end")

@@ -36,3 +36,11 @@ def test_requests_that_stop_before_their_limit_have_no_penalty():
 def test_requests_that_arrive_one_after_another_have_no_penalty():
     steady = [(start, 100, 100) for start in range(0, 400, 3)]
     assert set(decode(Bursts(3), steady, 400)) == {0}
+
+
+def test_a_batch_is_all_new_only_if_it_shares_no_request_with_the_last_round():
+    bursts = Bursts(3)
+    assert bursts.all_new(["a"])
+    bursts.record({"a": 9, "b": 9})
+    assert not bursts.all_new(["b", "c"])
+    assert bursts.all_new(["c"])

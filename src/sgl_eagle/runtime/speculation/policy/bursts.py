@@ -5,7 +5,7 @@ them out, and the stragglers then run in small batches. So a burst gains less th
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import median_low
 
 # The penalty per draft grows with each doubling of the burst, up to a cap. Both are fitted to
@@ -30,6 +30,10 @@ class Bursts:
         self._plain_ends: dict[str, int] = {}  # the round in which plain decoding hits each limit
         self._ended = 0
         self._share_at_limit = 0.0
+
+    def all_new(self, requests: Iterable[str]) -> bool:
+        """Whether none of these was in the last round that was recorded."""
+        return self._left.keys().isdisjoint(requests)
 
     def record(self, left: Mapping[str, int]) -> None:
         """`left` has the tokens that each request of a round may still write."""
